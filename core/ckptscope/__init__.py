@@ -1,0 +1,88 @@
+"""See what is in a PyTorch checkpoint, move it to any device, and load it fast.
+
+Nothing here imports torch except `load`, and nothing runs a file's code.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from ckptscope.errors import Cancelled, CkptscopeError
+from ckptscope.jobs import CancelToken, Job, Progress
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from ckptscope.checkpoint import Checkpoint
+    from ckptscope.saving.results import SaveResult
+
+__version__ = "0.1.0"
+__all__ = ["CancelToken", "Cancelled", "CkptscopeError", "Progress", "export", "load", "open", "remap"]
+
+
+def open(path: str | os.PathLike[str], *, alone: bool = False) -> Checkpoint:
+    """Reads the index of a file, folder or URL. `alone` opens a shard without the rest of its set."""
+    from ckptscope.formats import open_checkpoint
+
+    return open_checkpoint(path, alone=alone)
+
+
+def remap(
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    to: Any = None,
+    *,
+    map: Mapping[str, str] | None = None,
+    force: bool = False,
+    verify: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+    cancel: CancelToken | None = None,
+) -> SaveResult:
+    """Copies `src` to `dst` with new devices: each as `map` says, and the others `to` one device."""
+    from ckptscope.formats import open_checkpoint
+    from ckptscope.saving import remap as remapping
+
+    job = Job(progress, cancel)
+    with open_checkpoint(src, job) as checkpoint:
+        return remapping.remap(checkpoint, dst, None if to is None else str(to), map, job, force=force, verify=verify)
+
+
+def export(
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+    cancel: CancelToken | None = None,
+    **repairs: Any,
+) -> SaveResult:
+    """Writes a repaired copy. `repairs` are the options of `ckptscope export`, such as `portable=True`."""
+    from ckptscope.formats import open_checkpoint
+    from ckptscope.saving import export as exporting
+    from ckptscope.saving.repairs import Repairs
+
+    job = Job(progress, cancel)
+    with open_checkpoint(src, job) as checkpoint:
+        return exporting.export(checkpoint, dst, Repairs(**repairs), job, force=force)
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: Any = None,
+    *,
+    into: Any = None,
+    prefix: str = "",
+    strict: bool = True,
+    verify: bool = False,
+) -> Any:
+    """A faster `torch.load(path, map_location=device, weights_only=True)`.
+
+    With `into`, fills that model in place from the tensors whose names start with `prefix`, and returns
+    its state dict. `verify` checks the file's CRCs first. Storages of 1 MiB or more cannot be resized.
+    """
+    from ckptscope.worker import fast_load
+
+    if into is None:
+        return fast_load.load(path, device, verify)
+    return fast_load.fill(path, into, device, prefix, strict, verify)

@@ -1,0 +1,3 @@
+from ckptscope.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The command line. Each public module of this package is a command, and exposes it as `command`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import ckptscope
+from ckptscope import discovery
+from ckptscope.errors import Cancelled, CkptscopeError, UsageError, unexpected
+from ckptscope.text import printable
+
+
+class _Commands(click.Group):
+    """Imports only the command that is run. Anything that is not a command is for the window."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return discovery.module_names(__name__)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = (*self.list_commands(ctx), "--help", "-h", "--version")
+        if not ctx.resilient_parsing and (not args or args[0] not in own):
+            is_bare_word = args and args[0].isalpha() and not os.path.exists(args[0])
+            args = args if is_bare_word else ["window", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ckptscope.__version__, message="ckptscope %(version)s")
+def cli() -> None:
+    """See what is in a PyTorch checkpoint, move it to any device, and watch what loading it costs.
+
+    `ckptscope [FILE]` opens the window. FILE may be a file, a folder of shards or a URL.
+    """
+
+
+def _run() -> int:
+    try:
+        return int(cli.main(prog_name="ckptscope", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt, Cancelled):
+        message, status = "Cancelled; nothing was changed.", 1
+    except CkptscopeError as error:
+        message, status = str(error), 2 if isinstance(error, UsageError) else 1
+    except Exception as error:
+        if os.environ.get("CKPTSCOPE_DEBUG"):
+            raise
+        message, status = f"{unexpected(error)} CKPTSCOPE_DEBUG=1 shows the details.", 1
+    print(f"ckptscope: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def main() -> NoReturn:
+    # As an exception, so that temporary files and workers are cleaned up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    sys.exit(_run())

@@ -1,0 +1,59 @@
+"""The options and the output that `compare` and `predict` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckptscope.cli import _shared as shared
+from ckptscope.loading import reports
+from ckptscope.loading.results import Comparison
+from ckptscope.strategies import all_strategies
+from ckptscope.text import format_bytes, printable
+
+
+def load_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    decorators = [
+        click.argument("file", type=shared.LOCATION),
+        click.option("--device", default="cpu", show_default=True, help="Where the model should end up."),
+        click.option(
+            "--strategy",
+            "strategies",
+            multiple=True,
+            type=click.Choice(list(all_strategies())),
+            help="May be repeated. By default, each that differs for this device.",
+        ),
+        click.option("--steps", is_flag=True, help="Print each strategy's steps too."),
+        *(shared.model_option, shared.select_option, shared.python_option, shared.alone_option, shared.json_option),
+    ]
+    for decorator in reversed(decorators):
+        function = decorator(function)
+    return function
+
+
+def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None:
+    if as_json:
+        print(reports.to_json(comparison))
+        return
+    runs, shape = comparison.runs, (comparison.predicted, comparison.uses_gpu)
+    caches = sorted({f"{run.cache} cache" for run in runs if run.cache})
+    facts = [
+        comparison.file,
+        f"{format_bytes(comparison.weights_bytes)} of weights",
+        f"to {comparison.device}",
+        *caches,
+    ]
+    shared.say(" · ".join(facts), "")
+    columns = reports.run_columns(*shape)
+    shared.print_table(list(columns), ([text(run) for text in columns.values()] for run in runs))
+    for run in runs if steps else ():
+        step_columns = reports.step_columns(*shape)
+        shared.say("", run.strategy)
+        shared.print_table(list(step_columns), ([text(step) for text in step_columns.values()] for step in run.steps))
+    remarks = [f"{run.strategy}: {run.message}" for run in runs if run.message]
+    remarks += [f"{name}: left out. {why}" for name, why in (comparison.skipped or {}).items()]
+    shared.say("", *remarks, *comparison.notes, "", comparison.verdict)
+    if best := next((run for run in runs if run.strategy == comparison.recommended), None):
+        print("\n" + "\n".join(f"    {printable(line)}".rstrip() for line in best.code.splitlines()))

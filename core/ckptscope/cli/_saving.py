@@ -1,0 +1,18 @@
+"""Prints the result of a remap or an export."""
+
+from __future__ import annotations
+
+from ckptscope.cli._shared import print_json, say
+from ckptscope.saving.results import SaveResult
+from ckptscope.text import counted, format_bytes
+
+
+def print_saved(result: SaveResult, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+        return
+    start = f"Saved {result.destination}" if result.destination else "Nothing was written. The copy would be about"
+    say(f"{start}: {counted(result.tensors, 'tensor')}, {format_bytes(result.size)}")
+    renames = [] if result.destination else [f"{old} -> {new}" for old, new in result.renamed[:10] if old != new]
+    for line in (*renames, *result.moves, *result.stayed, *result.changes, *result.notes):
+        say(f"  {line}")

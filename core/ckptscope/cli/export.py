@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckptscope.cli._saving import print_saved
+from ckptscope.cli._shared import LOCATION, alone_option, force_option, json_option, open_file, progress_job
+from ckptscope.saving.export import export
+from ckptscope.saving.repairs import Repairs
+
+
+@click.command()
+@click.argument("src", type=LOCATION)
+@click.argument("dst", type=LOCATION)
+@click.option("--portable", is_flag=True, help="Make a copy that default torch.load accepts; implies --to cpu.")
+@click.option("--select", metavar="KEY", default="", help="Keep only this subtree.")
+@click.option("--drop-optimizer", is_flag=True, help="Leave out optimizer state.")
+@click.option("--state-dict", is_flag=True, help="Turn each pickled model into exactly its state dict.")
+@click.option("--strip-prefix", metavar="P", default="", help="Remove P from the start of keys.")
+@click.option("--add-prefix", metavar="P", default="", help="Put P before the weights' keys.")
+@click.option("--dtype", metavar="D", help="Cast floating-point tensors, to float16 for example.")
+@click.option("--to", metavar="DEVICE", help="The device to save on.")
+@click.option("--compact/--no-compact", default=True, help="Keep only the viewed part of each storage (default).")
+@click.option("--salvage", is_flag=True, help="Keep the whole tensors of a damaged file.")
+@click.option("--dry-run", is_flag=True, help="Say what would change, and write nothing.")
+@force_option
+@alone_option
+@json_option
+def command(src: str, dst: str, dry_run: bool, force: bool, alone: bool, as_json: bool, **repairs: Any) -> None:
+    """Write a repaired copy: a .pth, or safetensors if DST ends in .safetensors."""
+    with progress_job() as job:
+        checkpoint, destination = open_file(src, job, alone), None if dry_run else dst
+        result = export(
+            checkpoint, destination, Repairs(**repairs), job, force=force, as_safetensors=dst.endswith(".safetensors")
+        )
+    print_saved(result, as_json)

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, as a person thinks of it: names, modules, weights and devices."""

@@ -1,0 +1,60 @@
+"""Every place at which a checkpoint records a device."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.pickles.parallel import parallel_wrappers
+from ckptscope.text import natural_key
+
+# Strings match first, so that a literal quoted inside one is passed over.
+_LITERAL = re.compile(rb'"(?:[^"\\\n]|\\.)*"|\btorch\.device\("([a-z_]+(?::\d+)?)"\)')
+
+
+class Place(NamedTuple):
+    """`kind` is value, generator, device_ids, class or code. Storages are counted apart."""
+
+    kind: str
+    device: str
+    where: str
+
+
+def code_literals(source: bytes) -> list[str]:
+    return [match[1].decode() for match in _LITERAL.finditer(source) if match[1]]
+
+
+def replace_code_literals(source: bytes, target: Callable[[str], str]) -> bytes:
+    return _LITERAL.sub(
+        lambda match: b'torch.device("%s")' % target(match[1].decode()).encode() if match[1] else match[0], source
+    )
+
+
+def other_places(checkpoint: Checkpoint) -> Iterator[Place]:
+    names = {id(device): name for name, device in reversed(checkpoint.index.devices)}
+    for each in checkpoint.family():
+        for document in each.documents:
+            builder = document.builder
+            for device in builder.devices:
+                yield Place("generator" if device.of_generator else "value", device.text, names.get(id(device), ""))
+            for wrapper in parallel_wrappers(builder):
+                owner = checkpoint.index.name_of(wrapper.owner) or ""
+                yield from (Place("device_ids", device, owner) for device in wrapper.devices)
+            for path in {path for path, tensor in builder.constructed if ".cuda." in path}:
+                yield Place("class", "cuda", path)
+        for name, source in each.code.items():
+            yield from (Place("code", device, name) for device in code_literals(source))
+
+
+def storage_tags(checkpoint: Checkpoint) -> Counter[str]:
+    """The number of storages on each device."""
+    return Counter(s.device for each in checkpoint.family() for s in each.storages if s.device)
+
+
+def named_devices(checkpoint: Checkpoint) -> list[str]:
+    """Every device that the file names anywhere."""
+    found = {*storage_tags(checkpoint), *(p.device for p in other_places(checkpoint) if p.kind != "class")}
+    return sorted(found - {"meta"}, key=natural_key)

@@ -1,0 +1,63 @@
+"""Runs every rule, and gives one verdict."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckptscope import discovery
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.errors import Unreadable, UsageError
+from ckptscope.findings.model import ERROR, NOTE, WARNING, CheckOptions, Finding, Report, Subject
+from ckptscope.jobs import Job
+from ckptscope.loading.results import Machine
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.text import counted
+
+_SEVERITIES = (ERROR, WARNING, NOTE)
+# These load without complaint, and are wrong afterwards.
+_SILENT = ("corrupt", "baked-device", "non-finite", "unregistered-tensor", "empty-weights")
+
+
+def unreadable_report(error: Unreadable, name: str) -> Report:
+    return Report(f"Cannot be read. {error}", ERROR, (Finding(error.code, ERROR, str(error), name),))
+
+
+def _combined_fix(findings: list[Finding]) -> Fix | None:
+    fixes = [found.fix for found in findings if found.fix and found.severity != NOTE]
+    if not any(fix.needs_export for fix in fixes):
+        return fixes[0] if fixes else None
+    repairs = functools.reduce(Repairs.merged, (fix.repairs for fix in fixes))
+    return Fix(fixes[0].label if len({fix.label for fix in fixes}) == 1 else "Fix and Save", repairs)
+
+
+def _verdict(findings: list[Finding], place: str) -> str:
+    errors = [found for found in findings if found.severity == ERROR]
+    if errors:
+        loud = [found for found in errors if found.code not in _SILENT]
+        more = f" ({counted(len(errors) - 1, 'more error')})" if len(errors) > 1 else ""
+        start = f"Will not load {place}" if loud else f"Loads {place}, but will not work"
+        return f"{start}. {(loud or errors)[0].message}{more}"
+    if findings and findings[0].severity == WARNING:
+        return f"Should load {place}, with a catch. {findings[0].message}"
+    return f"Nothing found that would stop it loading {place}."
+
+
+def check(checkpoint: Checkpoint, options: CheckOptions, machine: Callable[[], Machine], job: Job) -> Report:
+    """`machine` is called only if the answer depends on this machine's devices."""
+    if options.model and options.against:
+        raise UsageError("Give either --model or --against, not both.")
+    subject = Subject(checkpoint, options, machine, job)
+    findings = [found for rule in discovery.modules("ckptscope.findings.rules") for found in rule.find(subject)]
+    if checkpoint.why_not_remappable():
+        findings = [
+            replace(f, fix=replace(f.fix, label="Export the Weights", needs_export=True))
+            if f.fix and not f.fix.needs_export
+            else f
+            for f in findings
+        ]
+    findings.sort(key=lambda found: _SEVERITIES.index(found.severity))
+    place = "here" if options.on is None else "on a CPU-only machine" if options.on == "cpu" else f"on {options.on}"
+    severity = findings[0].severity if findings else NOTE
+    return Report(_verdict(findings, place), severity, tuple(findings), _combined_fix(findings))

@@ -1,0 +1,56 @@
+"""truncated, repacked, missing-shard and bad-index: what is wrong with the file as a container."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptscope.findings.model import ERROR, Finding, Subject, finding
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.saving.results import damage
+from ckptscope.text import listed
+
+ORDER = 10
+SALVAGE = Fix("Salvage", Repairs(salvage=True))
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    checkpoint = subject.checkpoint
+    total = len(checkpoint.tensors)
+    cut = [name for name, t in checkpoint.tensors if t.missing and (t.storage is None or t.storage.nbytes)]
+    problems = [(each, problem) for each in checkpoint.family() for problem in each.problems]
+    salvage = SALVAGE if len(cut) < total else None
+    advice = "Copy or download the file again" + (
+        ", or keep the whole tensors with `export --salvage`." if salvage else "."
+    )
+    if cut:
+        message = f"The file is incomplete: {total - len(cut):,} of {total:,} tensors are whole, and {listed(cut)} cut."
+        yield finding(
+            "truncated",
+            ERROR,
+            message.replace(" cut.", " is cut." if len(cut) == 1 else " are cut."),
+            cut,
+            advice,
+            salvage,
+        )
+    elif not problems and not any(t.missing for _, t in checkpoint.tensors) and (found := damage(checkpoint)):
+        yield finding("truncated", ERROR, found, (), advice, salvage)
+    for owner, (code, message, where, severity) in problems:
+        if code == "repacked" and owner is checkpoint:
+            yield Finding(
+                code,
+                severity,
+                message,
+                checkpoint.name,
+                (),
+                "An exported copy is a plain .pth.",
+                Fix("Export", Repairs()),
+            )
+        elif code != "repacked" and not (cut and code == "truncated" and not where):
+            yield Finding(
+                code, severity, message, where or owner.name, (), advice, salvage if severity == ERROR else None
+            )
+    if checkpoint.name.endswith(".safetensors") and checkpoint.format not in ("safetensors", "shards"):
+        message = f"This is a torch file ({checkpoint.format}) named .safetensors, so torch.load hands it to the wrong reader."
+        yield Finding(
+            "repacked", ERROR, message, checkpoint.name, (), "Rename it to end in .pth.", Fix("Export", Repairs())
+        )

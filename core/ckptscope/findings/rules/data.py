@@ -1,0 +1,44 @@
+"""corrupt and non-finite, which `--verify` finds by reading every byte."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptscope.findings.model import ERROR, WARNING, Finding, Subject, finding
+from ckptscope.findings.rules.container import SALVAGE
+from ckptscope.saving.verify import failed_crcs
+from ckptscope.text import counted, listed
+
+ORDER = 50
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    if not subject.options.verify:
+        return
+    from ckptscope.values.statistics import count_non_finite
+
+    checkpoint, job = subject.checkpoint, subject.job
+    storages, records = failed_crcs(checkpoint, job)
+    if damaged := [name for name, tensor in checkpoint.tensors if not storages.isdisjoint(tensor.storages)] + records:
+        message = f"The bytes of {listed(damaged, 6)} do not match their CRC, and torch would not notice."
+        yield finding("corrupt", ERROR, message, damaged, "Get a fresh copy; a salvage keeps the rest.", SALVAGE)
+    readable = {
+        tensor.identity: (name, tensor)
+        for name, tensor in reversed(checkpoint.tensors)
+        if "float" in tensor.dtype or "complex" in tensor.dtype
+        if (tensor.storages or tensor.chunks) and not tensor.missing and storages.isdisjoint(tensor.storages)
+    }
+    job.begin("Looking for NaN and Inf", sum(tensor.nbytes for _, tensor in readable.values()))
+    counts = {name: count_non_finite(tensor, job) for name, tensor in reversed(readable.values())}
+    with_nan = [name for name, (nans, _) in counts.items() if nans]
+    with_inf = [name for name, (nans, infinities) in counts.items() if infinities and not nans]
+    if with_nan:
+        message = f"There is NaN in {counted(len(with_nan), 'tensor')}: {listed(with_nan, 6)}."
+        yield finding(
+            "non-finite", ERROR, message, with_nan, "Training probably diverged; go back to an earlier checkpoint."
+        )
+    if with_inf:
+        message = f"There is Inf in {counted(len(with_inf), 'tensor')}: {listed(with_inf, 6)}."
+        yield finding(
+            "non-finite", WARNING, message, with_inf, "That is normal in a mask or a best score, but not in weights."
+        )

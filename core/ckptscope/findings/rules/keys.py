@@ -1,0 +1,127 @@
+"""missing-key, unexpected-key and shape-mismatch, against a model or another checkpoint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ckptscope.contents.index import dotted
+from ckptscope.contents.weights import select, weights_name
+from ckptscope.findings.model import ERROR, Finding, Subject, finding
+from ckptscope.formats import open_checkpoint
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.text import counted, format_shape, listed
+
+ORDER = 80
+Shapes = dict[str, tuple[int, ...] | None]
+_MOST_RENAMES, _MOST_GROUPS, _SAMPLED = 4, 8, 200
+
+
+def _expected(subject: Subject) -> Shapes | None:
+    if subject.built_model:
+        return {name: None if shape is None else tuple(shape) for name, shape in subject.built_model["shapes"].items()}
+    if not subject.options.against:
+        return None
+    with open_checkpoint(subject.options.against, subject.job) as other:
+        return {name: tensor.shape for name, tensor in select(other, weights_name(other)).tensors()}
+
+
+def _difference(have: str, want: str) -> tuple[str, str]:
+    """The leading parts that differ, once the trailing parts in common are set aside."""
+    old, new = have.split("."), want.split(".")
+    while old and new and old[-1] == new[-1]:
+        old, new = old[:-1], new[:-1]
+    return "".join(f"{part}." for part in old), "".join(f"{part}." for part in new)
+
+
+def _best_rename(saved: Shapes, wanted: Shapes) -> tuple[str, str, list[str]] | None:
+    """The change of prefix that matches the most keys in name and shape, with those keys."""
+    similar: dict[object, list[str]] = {}
+    for name, shape in wanted.items():
+        similar.setdefault((name.rpartition(".")[2], shape), []).append(name)
+    votes = Counter(
+        _difference(have, want)
+        for have, shape in list(saved.items())[:_SAMPLED]
+        for want in similar.get((have.rpartition(".")[2], shape), [])[:_SAMPLED]
+    )
+    options = [
+        (old, new, [name for name in saved if name.startswith(old) and new + name[len(old) :] in wanted])
+        for (old, new), _ in votes.most_common(8)
+    ]
+    return max(options, key=lambda option: len(option[2]), default=None)
+
+
+def _grouped(names: list[str]) -> list[list[str]]:
+    """By their top module, which is usually one cause."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        top = name.partition(".")[0]
+        groups.setdefault(top if top in groups or len(groups) < _MOST_GROUPS else "", []).append(name)
+    return list(groups.values())
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    if (expected := _expected(subject)) is None:
+        return
+    inside = subject.weights_name
+    saved: Shapes = {name: tensor.shape for name, tensor in subject.weights}
+    missing = {name: shape for name, shape in expected.items() if name not in saved}
+    unexpected = {name: shape for name, shape in saved.items() if name not in expected}
+    pairs = {name: name for name in saved if name in expected}
+    loaded = sum(expected[name] in (None, saved[name]) for name in pairs)
+    share = f"strict=False would load {loaded:,} of {len(expected):,} tensors ({loaded / max(len(expected), 1):.0%})."
+
+    def keyed(names: list[str]) -> list[str]:
+        return [dotted(inside, name) for name in names]
+
+    for _ in range(_MOST_RENAMES):
+        if not (rename := _best_rename(unexpected, missing)) or not rename[2]:
+            break
+        old, new, names = rename
+        how = f"Renaming {old!r} to {new!r}" if old and new else f"Stripping {old!r}" if old else f"Adding {new!r}"
+        renames_all = not new or all(name.startswith(old) for name in saved)
+        repairs = Repairs(select=inside, strip_prefix=old, add_prefix=new, state_dict=True)
+        fix = (
+            Fix("Rename the Keys", repairs) if renames_all and (old or len(names) == len(saved) or not pairs) else None
+        )
+        targets = [new + name[len(old) :] for name in names]
+        message = f"The model lacks {counted(len(names), 'key')} of the file ({listed(names)}). {how} would match them."
+        yield finding("unexpected-key", ERROR, message, keyed(names), share, fix)
+        message = f"The file lacks {counted(len(names), 'key')} of the model ({listed(targets)}). {how} would match them. {share}"
+        yield finding("missing-key", ERROR, message, targets, "", fix)
+        for name, target in zip(names, targets, strict=True):
+            pairs[name] = target
+            del unexpected[name], missing[target]
+    for names in _grouped(list(missing)):
+        message = f"The file lacks {counted(len(names), 'key')} of the model: {listed(names)}. {share}"
+        yield finding(
+            "missing-key",
+            ERROR,
+            message,
+            names,
+            "Those would keep their initial values. Check the model's version and arguments.",
+        )
+    for names in _grouped(list(unexpected)):
+        message = f"The model lacks {counted(len(names), 'key')} of the file: {listed(names)}. {share}"
+        yield finding(
+            "unexpected-key",
+            ERROR,
+            message,
+            keyed(names),
+            "strict=False ignores them. Check the model's version and arguments.",
+        )
+    for names in _grouped([name for name, target in pairs.items() if expected[target] not in (None, saved[name])]):
+        shapes = [
+            f"{n} is {format_shape(saved[n] or ())} in the file and {format_shape(expected[pairs[n]] or ())} in the model"
+            for n in names
+        ]
+        advice = (
+            "strict=False does not skip these. Build the model with the sizes it was trained with, or delete the keys."
+        )
+        yield finding(
+            "shape-mismatch",
+            ERROR,
+            "; ".join(shapes[:3]) + ("; and more." if shapes[3:] else "."),
+            keyed(names),
+            advice,
+        )

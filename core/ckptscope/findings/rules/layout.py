@@ -1,0 +1,44 @@
+"""wrapper-prefix and nested-weights: the keys are not the ones that `load_state_dict` expects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptscope.contents.index import dotted
+from ckptscope.contents.weights import wrapper_prefix
+from ckptscope.findings.model import NOTE, WARNING, Finding, Subject, finding
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.text import counted, format_bytes, listed
+
+ORDER = 60
+_COMPILED = "_orig_mod."
+
+
+def _prefix(subject: Subject) -> Iterator[Finding]:
+    names, inside = [name for name, _ in subject.weights], subject.weights_name
+    if prefix := wrapper_prefix(names):
+        wrappers = ["DataParallel or DDP"] * ("module." in prefix) + ["torch.compile"] * (_COMPILED in prefix)
+        message = (
+            f"Every key starts with {prefix!r}, from {' and '.join(wrappers)}, so an unwrapped model matches none."
+        )
+        advice = "Strip the prefix. With strict=False, nothing would load and nothing would say so."
+        fix = Fix("Strip the Prefix", Repairs(strip_prefix=prefix, select=inside, state_dict=True))
+        yield finding("wrapper-prefix", WARNING, message, [dotted(inside, name) for name in names], advice, fix)
+    elif compiled := [dotted(inside, name) for name in names if _COMPILED in name]:
+        message = f"{counted(len(compiled), 'key')} contain {_COMPILED!r}, from torch.compile on a part of the model."
+        advice = f"Compile the same part before loading, or use {{k.replace({_COMPILED!r}, ''): v for k, v in state.items()}}."
+        yield finding("wrapper-prefix", WARNING, message, compiled, advice)
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    if subject.checkpoint.format in ("torchscript", "mobile"):
+        return
+    yield from _prefix(subject)
+    if inside := subject.weights_name:
+        parts = sorted(subject.parts, key=lambda part: -part.nbytes)
+        sizes = [f"{part.role} {part.name!r} {format_bytes(part.nbytes)}" for part in parts if part.name]
+        message = f"The weights are under {inside!r}, not at the top: {listed(sizes, 6)}."
+        advice = f"Pass that entry to load_state_dict, or keep only it with `export --select {inside}`."
+        yield finding(
+            "nested-weights", NOTE, message, [inside], advice, Fix("Keep Only the Weights", Repairs(select=inside))
+        )

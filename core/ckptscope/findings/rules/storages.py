@@ -1,0 +1,73 @@
+"""oversized-storage, tied-weights and empty-weights: tensors that are not as large as they seem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptscope.contents.index import dotted
+from ckptscope.contents.weights import ties
+from ckptscope.findings.model import ERROR, NOTE, WARNING, Finding, Subject, finding
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.tensors import Storage
+from ckptscope.text import counted, format_bytes, listed
+
+ORDER = 70
+_NOTICEABLE_WASTE = 16 << 10
+
+
+def _oversized(subject: Subject) -> Iterator[Finding]:
+    views: dict[Storage, dict[object, tuple[str, int]]] = {}
+    for name, tensor in subject.checkpoint.tensors:
+        if tensor.storage and tensor.storage.nbytes > _NOTICEABLE_WASTE:
+            views.setdefault(tensor.storage, {})[tensor.identity] = name, tensor.nbytes
+    used = {storage: sum(size for _, size in found.values()) for storage, found in views.items()}
+    if wasteful := [s for s, size in used.items() if s.nbytes - size > max(_NOTICEABLE_WASTE, s.nbytes // 4)]:
+        keys = [name for storage in wasteful for name, _ in views[storage].values()]
+        needed, stored = (sum(used[storage] for storage in wasteful), sum(storage.nbytes for storage in wasteful))
+        message = (
+            f"Views ({listed(keys)}) use {format_bytes(needed)}, but drag along {format_bytes(stored)} of storage."
+        )
+        advice = "An export keeps only what is used. Next time, save tensor.clone()."
+        yield finding("oversized-storage", WARNING, message, keys, advice, Fix("Compact", Repairs()))
+
+
+def _tied(subject: Subject) -> Iterator[Finding]:
+    if groups := ties(subject.weights):
+        keys = [dotted(subject.weights_name, name) for names in groups for name in names]
+        shown = listed([" = ".join(names[:3]) for names in groups], 2)
+        message = f"Some weights are tied ({shown}), and are stored and counted once."
+        advice = "Remap and export keep ties. assign=True splits them, and safetensors cannot hold them."
+        yield finding("tied-weights", NOTE, message, keys, advice)
+
+
+def _empty(subject: Subject) -> Iterator[Finding]:
+    tensors, weights = subject.checkpoint.tensors, subject.weights
+    if on_meta := [name for name, tensor in tensors if tensor.kind == "meta"]:
+        message = f"{counted(len(on_meta), 'tensor')} ({listed(on_meta)}) were saved on meta, with a shape and no data."
+        advice = (
+            "The model was saved before it was filled, or while offloaded; find the weights that it was loaded from."
+        )
+        yield finding("empty-weights", ERROR, message, on_meta, advice)
+    hollow = [dotted(subject.weights_name, name) for name, t in weights if t.shape == (0,) and "float" in t.dtype]
+    named_weights = sum(name.endswith(("weight", "bias")) for name in hollow)
+    freed = [name for name, tensor in tensors if tensor.numel and tensor.storage and not tensor.storage.nbytes]
+    if keys := freed + (hollow if named_weights or (len(hollow) > 1 and len(hollow) == len(weights)) else []):
+        message = (
+            f"{counted(len(keys), 'tensor')} hold no data: the weights were sharded away by DeepSpeed ZeRO-3 or FSDP."
+        )
+        advice = (
+            "Look for the global_step* folder and run its zero_to_fp32.py, or save again with "
+            "stage3_gather_16bit_weights_on_model_save (DeepSpeed) or a full state dict (FSDP)."
+        )
+        yield finding(
+            "empty-weights",
+            ERROR,
+            f"{message[:-1]}, and lie in the ranks' own files (see zero_to_fp32.py).",
+            keys,
+            advice,
+        )
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    for rule in (_oversized, _tied, _empty):
+        yield from rule(subject)

@@ -1,0 +1,59 @@
+"""weights-only: what a default `torch.load` refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptscope.contents.refusals import refused_classes, refused_protocol
+from ckptscope.contents.weights import is_model, select
+from ckptscope.findings.model import ERROR, Finding, Subject, finding
+from ckptscope.saving.repairs import Fix, Repairs
+from ckptscope.text import listed
+
+ORDER = 30
+_FIX = Fix("Save a Portable Copy", Repairs(portable=True))
+_ADVICE = (
+    "A portable copy (`export --portable`) loads by default. Or, only if you trust the file and have its "
+    "classes, pass weights_only=False."
+)
+_WHOLE_FORMATS = {
+    "tar": "Default torch.load refuses the tar format of torch 0.1.",
+    "pickle": "The file was written by pickle.dump, which torch.load cannot read.",
+}
+_MOST_GROUPS = 50
+
+
+def _groups(subject: Subject) -> dict[str, tuple[list[str], list[str]]]:
+    """The refused classes and their keys, gathered by what a user would call them."""
+    checkpoint = subject.checkpoint
+    models = [part.name for part in subject.parts if is_model(select(checkpoint, part.name).value)]
+    groups: dict[str, tuple[list[str], list[str]]] = {}
+    for path in refused_classes(checkpoint):
+        keys = checkpoint.index.class_uses.get(path, [])
+        owners = {next((m for m in models if not m or f"{key}.".startswith(f"{m}.")), None) for key in keys}
+        if owners and None not in owners:
+            title, keys = "a whole pickled model", sorted(map(str, owners))
+        elif path.startswith("numpy."):
+            title = "NumPy values"
+        else:
+            title = path if keys and len(groups) < _MOST_GROUPS else "other classes"
+        classes, places = groups.setdefault(title, ([], []))
+        classes.append(path)
+        places += keys
+    return groups
+
+
+def find(subject: Subject) -> Iterator[Finding]:
+    checkpoint = subject.checkpoint
+    if checkpoint.format in _WHOLE_FORMATS:
+        yield finding("weights-only", ERROR, _WHOLE_FORMATS[checkpoint.format], (), _ADVICE.partition(" Or,")[0], _FIX)
+        return
+    if (protocol := refused_protocol(checkpoint)) is not None:
+        cause = f"pickle protocol {protocol}" if protocol >= 2 else "pickle protocol 0 or 1"
+        message = f"The file uses instructions of {cause} that default torch.load (weights_only=True) lacks."
+        yield finding("weights-only", ERROR, message, (), _ADVICE, _FIX)
+    for title, (classes, places) in _groups(subject).items():
+        keys = [key or "(top level)" for key in dict.fromkeys(places)]
+        what = title if classes == [title] else f"{title} ({listed(classes, 4)})"
+        at = f" at {listed(keys, 6)}" if keys else ""
+        yield finding("weights-only", ERROR, f"Default torch.load refuses {what}{at}.", keys, _ADVICE, _FIX)

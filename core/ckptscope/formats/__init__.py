@@ -1,0 +1,32 @@
+"""One module a container, chosen by content.
+
+A module has `ORDER`, and `read(probe)`, which returns a Checkpoint, or None if the file is not its kind.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.formats._probe import Probe, collector_paused, parse_errors
+from ckptscope.jobs import Job
+from ckptscope.sources import MemorySource, list_folder, normalise, open_source
+
+
+def open_checkpoint(location: str | os.PathLike[str], job: Job | None = None, *, alone: bool = False) -> Checkpoint:
+    """`alone` opens a shard without the rest of its set."""
+    location, job = normalise(location), job or Job()
+    job.begin("Reading the index")
+    names = list_folder(location)
+    source = open_source(location) if names is None else MemorySource(b"")
+    try:
+        with collector_paused(), parse_errors():
+            checkpoint = Probe(location, source, job, folder=names, alone=alone).identify()
+            checkpoint.alone = alone
+            if checkpoint.format in ("shards", "distributed"):
+                checkpoint.opened_as = location
+            checkpoint.index  # noqa: B018  (walk now, so that a limit is met while opening)
+    except BaseException:
+        source.close()
+        raise
+    return checkpoint

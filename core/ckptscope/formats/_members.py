@@ -1,0 +1,52 @@
+"""Checkpoints that lie inside a zip, a tar or a compressed file."""
+
+from __future__ import annotations
+
+from ckptscope.checkpoint import Checkpoint, Problem
+from ckptscope.errors import Unreadable
+from ckptscope.formats._probe import Probe, is_legacy, parse_errors
+from ckptscope.sources import ByteSource
+from ckptscope.sources.compressed import Inflated, spool
+
+
+def may_be_checkpoint(head: bytes) -> bool:
+    return head.startswith((b"PK\3\4", b"\x80")) or is_legacy(head) or head[8:10] == b'{"' or head[257:262] == b"ustar"
+
+
+def open_member(probe: Probe, source: ByteSource) -> Checkpoint | None:
+    """None for a member that is something else."""
+    head = source.peek(0, 512)
+    if not may_be_checkpoint(head):
+        return None
+    if isinstance(source, Inflated):
+        source = spool(source.chunks(), source.packed.size, probe.job)
+    try:
+        with parse_errors():
+            member = probe.open_inner(source)
+    except Unreadable as error:
+        if error.code == "not-a-checkpoint" or not (head.startswith(b"PK") or is_legacy(head)):
+            return None
+        raise
+    return member if member.format != "pickle" or member.blobs else None
+
+
+def unwrapped(probe: Probe, inner: Checkpoint, wrapping: str) -> Checkpoint:
+    """`inner`, standing for the file that wraps it. Saving it leaves the wrapping behind."""
+    message = f"The checkpoint is wrapped in {wrapping}, which torch.load does not look into."
+    inner.problems.append(Problem("repacked", message))
+    inner.sources.append(probe.source)
+    inner.size = probe.source.size
+    return inner
+
+
+def bundled(probe: Probe, members: dict[str, Checkpoint]) -> Checkpoint:
+    checkpoint = probe.new("bundle")
+    checkpoint.members = members
+    roots = {name: member.root for name, member in members.items()}
+    checkpoint.root = roots if len(roots) > 1 else next(iter(roots.values()))
+    message = (
+        f"This is an archive that holds {', '.join(list(members)[:6])}. torch.load cannot read it whole: "
+        "load it with the library that wrote it, or export the part that you need."
+    )
+    checkpoint.problems.append(Problem("repacked", message, severity="note" if len(roots) > 1 else "error"))
+    return checkpoint

@@ -1,0 +1,141 @@
+"""A file under examination, with the helpers that the format readers share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptscope import discovery, limits
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.errors import Unreadable, damaged, over_limit
+from ckptscope.formats._foreign import explain
+from ckptscope.jobs import Job
+from ckptscope.pickles.inert import Builder, Document, read_document
+from ckptscope.pickles.parallel import mark_host_bound
+from ckptscope.sources import ByteSource, MemorySource, base_name, is_url
+from ckptscope.tensors import Storage, Tensor
+from ckptscope.zips.reader import Archive, FolderArchive, read_directory
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MALFORMED = (
+    *(pickle.UnpicklingError, struct.error, EOFError, TypeError, ValueError),
+    *(LookupError, AttributeError, ArithmeticError, RecursionError, MemoryError),
+)
+
+
+def is_legacy(head: bytes) -> bool:
+    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%d" % _LEGACY_MAGIC)
+
+
+@contextlib.contextmanager
+def parse_errors() -> Iterator[None]:
+    """A file's values have whatever types it likes; what trips over one is the file's fault."""
+    try:
+        yield
+    except _MALFORMED as error:
+        raise damaged(f"its index is malformed: {type(error).__name__}, {str(error)[:120]}") from error
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """An index is millions of live objects, which the collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Probe:
+    """`folder` lists the names in `location` if that is a folder, in which case `source` is empty."""
+
+    def __init__(
+        self,
+        location: str,
+        source: ByteSource,
+        job: Job,
+        *,
+        folder: list[str] | None = None,
+        alone: bool = True,
+        depth: int = 0,
+    ) -> None:
+        self.location, self.source, self.job = location, source, job
+        self.folder, self.alone, self.depth = folder, alone, depth
+        self.name = base_name(location)
+        self.head = source.peek(0, 1024)
+
+    @functools.cached_property
+    def archive(self) -> Archive | None:
+        if self.folder is not None:
+            unpacked = "data.pkl" in self.folder and not is_url(self.location)
+            return FolderArchive(self.location, self.source) if unpacked else None
+        if not self.head.startswith(b"PK\3\4"):
+            return None
+        if archive := read_directory(self.source):
+            return archive
+        from ckptscope.zips.salvage import walk_records
+
+        return walk_records(self.source, self.job)
+
+    def identify(self) -> Checkpoint:
+        self.job.check()
+        for reader in discovery.modules("ckptscope.formats"):
+            checkpoint: Checkpoint | None = reader.read(self)
+            if checkpoint:
+                return checkpoint
+        raise explain(self.name, self.head, self.folder, self.archive)
+
+    def open_inner(self, source: ByteSource, location: str | None = None) -> Checkpoint:
+        if self.depth >= limits.CONTAINERS_DEEP:
+            raise over_limit(f"archives lie more than {limits.CONTAINERS_DEEP} deep inside each other")
+        return Probe(location or self.location, source, self.job, depth=self.depth + 1).identify()
+
+    def new(self, format: str) -> Checkpoint:
+        return Checkpoint(format, self.location, self.source)
+
+    def read_pickle(
+        self,
+        owner: Checkpoint,
+        source: ByteSource,
+        offset: int = 0,
+        storages: dict[str, Storage] | None = None,
+        *,
+        resolve: Callable[[Any], Any] | None = None,
+        window: int = 4096,
+        partial: bool = False,
+    ) -> Document:
+        """Reads one pickle, and adds it and the archives in its byte strings to `owner`."""
+        shared = {} if storages is None else storages
+
+        def open_blob(data: bytes) -> Checkpoint:
+            if data not in owner.blobs:
+                owner.blobs[data] = self.open_inner(MemorySource(data))
+            return owner.blobs[data]
+
+        def open_storage(data: Any) -> Any:
+            if not isinstance(data, bytes):
+                raise damaged("a nested storage is not a byte string")
+            root = open_blob(data).root
+            return root if isinstance(root, (Storage, Tensor)) else data
+
+        self.job.check()
+        make_builder = functools.partial(Builder, shared, open_storage, resolve)
+        document = read_document(source, offset, make_builder, window=window, partial=partial)
+        mark_host_bound(document.builder)
+        owner.documents.append(document)
+        for data in document.byte_strings():
+            if data.startswith(b"PK") or is_legacy(data):
+                try:
+                    with parse_errors():
+                        open_blob(data)
+                except Unreadable as error:
+                    if error.code != "not-a-checkpoint":
+                        owner.no_remap = f"An archive inside {self.name} cannot be read. {error}"
+        return document

@@ -1,0 +1,172 @@
+"""What the zip-based formats share: a root folder, storages as records, and rewriting."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ckptscope import limits
+from ckptscope.checkpoint import Checkpoint, Editor, Problem
+from ckptscope.errors import damaged
+from ckptscope.formats._probe import Probe
+from ckptscope.pickles.inert import Document
+from ckptscope.sources import ByteSource
+from ckptscope.tensors import Storage
+from ckptscope.zips.reader import Archive, duplicate_names
+
+if TYPE_CHECKING:
+    from ckptscope.sinks import Sink
+
+
+def is_litter(name: str) -> bool:
+    """Folder entries, and what file managers add when they zip."""
+    return name.endswith(("/", ".DS_Store", "Thumbs.db")) or name.startswith("__MACOSX/")
+
+
+def find_root(archive: Archive | None, marker: str) -> str | None:
+    """The folder, with its slash, that holds `marker` and every other record."""
+    if archive is None:
+        return None
+    found = next((n for n in archive.records if f"/{n}".endswith(f"/{marker}") and not is_litter(n)), None)
+    if found is None:
+        return None
+    root = found.removesuffix(marker)
+    return root if all(name.startswith(root) or is_litter(name) for name in archive.records) else None
+
+
+class RecordFolder:
+    """Storages that are the records `{prefix}{key}{suffix}`."""
+
+    def __init__(self, archive: Archive, prefix: str, big_endian: bool, suffix: str = "") -> None:
+        self.archive, self.prefix, self.suffix, self.big_endian = archive, prefix, suffix, big_endian
+        self.storages: dict[str, Storage] = {}
+
+    def record_name(self, storage: Storage) -> str:
+        return self.prefix + storage.key + self.suffix
+
+    def open(self, storage: Storage) -> ByteSource:
+        return self.archive.open(self.record_name(storage))
+
+    def crc(self, storage: Storage) -> int:
+        record = self.archive.records[self.record_name(storage)]
+        return record.crc if record.size == storage.nbytes else 0
+
+    def attach(self) -> None:
+        records = self.archive.records
+        for storage in self.storages.values():
+            if record := records.get(self.record_name(storage)):
+                storage.holder, storage.present = self, min(record.size, storage.nbytes)
+                if self.archive.complete and storage.nbytes > max(record.size, self.archive.source.size, 1 << 20):
+                    raise damaged(f"storage {storage.key!r} claims more bytes than the whole file has")
+
+
+class TorchArchive:
+    def __init__(self, probe: Probe, archive: Archive, root: str, format: str) -> None:
+        self.probe, self.archive, self.root = probe, archive, root
+        self.checkpoint = probe.new(format)
+        self._pickles: dict[str, Document] = {}
+        self._folders: dict[str, RecordFolder] = {}
+        if len({name.lower() for name in archive.records}) != len(archive.records):
+            raise duplicate_names()
+        self.big_endian = self.has("byteorder") and self.read("byteorder") == b"big"
+
+    def has(self, name: str) -> bool:
+        return self.root + name in self.archive.records
+
+    def read(self, name: str) -> bytes:
+        return self.archive.read(self.root + name)
+
+    def names(self, keep: Callable[[str], bool]) -> list[str]:
+        inside = (name.removeprefix(self.root) for name in self.archive.records if not is_litter(name))
+        return [name for name in inside if keep(name)]
+
+    def folder(self, prefix: str, suffix: str = "") -> RecordFolder:
+        if prefix not in self._folders:
+            self._folders[prefix] = RecordFolder(self.archive, self.root + prefix, self.big_endian, suffix)
+        return self._folders[prefix]
+
+    def read_pickle(self, name: str, folder: RecordFolder) -> Document:
+        full = self.root + name
+        source = self.archive.open_whole(full, limits.PICKLE_BYTES)
+        document = self.probe.read_pickle(self.checkpoint, source, 0, folder.storages, window=source.size)
+        self._pickles[full] = document
+        self.checkpoint.summed[name] = (self.archive.records[full].crc, functools.partial(self.archive.open, full))
+        return document
+
+    def finish(self) -> Checkpoint:
+        checkpoint = self.checkpoint
+        for folder in self._folders.values():
+            folder.attach()
+            checkpoint.storages += folder.storages.values()
+        if not self.archive.complete:
+            checkpoint.problems.append(Problem("truncated", "The zip's directory, at the end of the file, is missing."))
+        elif layout := self._layout_fault():
+            message = f"This is a torch archive that was {layout}, so torch cannot read it as it is."
+            checkpoint.problems.append(Problem("repacked", message))
+        elif self._compressed():
+            message = "The archive was zipped again with compression; mmap=True then gives wrong values, silently."
+            checkpoint.problems.append(Problem("repacked", message, severity="warning"))
+        return checkpoint
+
+    def _compressed(self) -> bool:
+        prefixes = tuple(folder.prefix for folder in self._folders.values())
+        return any(r.method and n.startswith(prefixes) for n, r in self.archive.records.items())
+
+    def _layout_fault(self) -> str:
+        if self.probe.folder is not None:
+            return "unpacked into a folder"
+        if self.root.count("/") != 1:
+            return "unpacked and zipped again " + ("inside another folder" if self.root else "without its root folder")
+        if not all(name.startswith(self.root) for name in self.archive.records):
+            return "zipped again with stray files outside its root folder"
+        if any(record.method not in (0, 8) for record in self.archive.records.values()):
+            return "zipped again with bzip2 or LZMA"
+        return ""
+
+    def mmap_fault(self) -> str:
+        return "the zip is compressed, and torch would return wrong values silently" if self._compressed() else ""
+
+    def _order(self) -> list[str]:
+        """The records as they were, but with `data/` in one run, in order of first use."""
+        data = self._folders["data/"]
+        run = [data.record_name(storage) for storage in data.storages.values() if storage.holder]
+        members, order = set(run), list[str]()
+        for name in self.archive.records:
+            if name in members:
+                order += run
+                run = []
+            elif not is_litter(name):
+                order.append(name)
+        return order
+
+    def rewrite(self, editor: Editor, sink: Sink) -> None:
+        from ckptscope.zips.writer import ALIGNMENT, ZipWriter
+
+        alignment = self.read(".storage_alignment") if self.has(".storage_alignment") else b"%d" % ALIGNMENT
+        if not alignment.strip().isdigit() or len(alignment) > 8 or not 0 < int(alignment) <= 0x10000:
+            raise damaged("its storage alignment is not a small number")
+        writer = ZipWriter(sink, int(alignment))
+        new_root = self.root if self.root.count("/") == 1 else "archive/"
+        data = self._folders["data/"]
+        # With `.format_version`, torch may compute offsets from key "0" and the declared sizes.
+        computable = next(iter(data.storages), "0") == "0" and all(
+            s.holder and self.archive.records[data.record_name(s)].size == s.nbytes for s in data.storages.values()
+        )
+        for name in self._order():
+            inner, record = name.removeprefix(self.root), self.archive.records[name]
+            old = self.checkpoint.code.get(inner)
+            if name in self._pickles:
+                writer.add(new_root + inner, editor.pickle(self._pickles[name]))
+            elif old is not None and (new := editor.code(old)) != old:
+                writer.add(new_root + inner, new)
+            elif record.method == 8 and inner.startswith("code/"):
+                writer.add_copy(new_root + inner, self.archive.open_packed(name), record.crc, record)
+            elif self.probe.folder is not None:
+                with writer.record(new_root + inner, record.size) as target:
+                    target.copy(self.archive.open(name))
+            elif computable or inner != ".format_version":
+                writer.add_copy(new_root + inner, self.archive.open(name), record.crc)
+        if not self.has("version") and not self.has(".data/version"):
+            writer.add(f"{new_root}version", b"3\n")
+        writer.finish()

@@ -1,0 +1,151 @@
+"""A `torch.distributed.checkpoint` folder. Each chunk is a small torch archive at an offset of a rank's file."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from ckptscope import sources
+from ckptscope.checkpoint import Checkpoint, Problem
+from ckptscope.errors import CkptscopeError, Unreadable, damaged
+from ckptscope.formats._probe import Probe, parse_errors
+from ckptscope.jobs import Job
+from ckptscope.pickles.rebuild import dtype_name
+from ckptscope.pickles.records import Instance, Size
+from ckptscope.sources import ByteSource, Window
+from ckptscope.tensors import Chunk, Tensor
+
+ORDER = 2
+_METADATA = ".metadata"
+
+
+class _RankFiles:
+    """Opens files as they are needed, since a large run has more than a process may hold open."""
+
+    def __init__(self, folder: str, checkpoint: Checkpoint) -> None:
+        self._folder, self._checkpoint = folder, checkpoint
+        self._open = functools.lru_cache(32)(lambda name: sources.open_source(sources.join(folder, name)))
+        self._sizes: dict[str, int] = {}
+        self._reported: set[str] = set()
+
+    def _report(self, code: str, name: str, message: str) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            self._checkpoint.problems.append(Problem(code, message, name))
+
+    def has(self, name: str, end: int) -> bool:
+        if not sources.stays_inside(name):
+            self._report("bad-index", name, f"The metadata points outside its folder, to {name}. Get a fresh copy.")
+            return False
+        if name not in self._sizes:
+            try:
+                self._sizes[name] = self._open(name).size
+                self._checkpoint.size += self._sizes[name]
+                if not sources.is_url(self._folder):
+                    self._checkpoint.files.append(sources.join(self._folder, name))
+            except Unreadable as error:
+                self._sizes[name] = -1
+                self._report("missing-shard", name, f"Shard {name} cannot be read. {error}")
+        if end > self._sizes[name]:
+            self._report("truncated", name, f"Shard {name} is shorter than the metadata says.")
+        return end <= self._sizes[name]
+
+    def read(self, name: str, offset: int, length: int) -> Checkpoint:
+        source: ByteSource = self._open(name)
+        if source.size != self._sizes[name]:
+            raise CkptscopeError(f"{name} changed while it was open; open the folder again.")
+        with parse_errors():
+            return Probe(name, Window(source, offset, length), Job(), depth=1).identify()
+
+    def chunk(self, place: tuple[str, int, int], dtype: str, sizes: tuple[int, ...]) -> Tensor:
+        tensor = self.read(*place).root
+        if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (dtype, sizes) or tensor.missing:
+            raise damaged(f"a chunk in {place[0]} is not what the metadata says")
+        return tensor
+
+
+def _locations(metadata: dict[str, Any]) -> dict[tuple[str, Any], tuple[str, int, int]]:
+    found = {}
+    for index, info in metadata["storage_data"].items():
+        key, where = index.attributes, info.attributes
+        if where.get("transform_descriptors"):
+            raise Unreadable("The chunks are compressed or encrypted; save the checkpoint again without extensions.")
+        offset = key.get("offset")
+        if not isinstance(key["fqn"], str) or not isinstance(where["relative_path"], str):
+            raise damaged("its metadata has a name that is not text")
+        place = where["relative_path"], int(where["offset"]), int(where["length"])
+        found[key["fqn"], offset if isinstance(offset, Size) else None] = place
+    return found
+
+
+def _tensor(name: str, entry: dict[str, Any], locations: dict[Any, Any], files: _RankFiles) -> Tensor:
+    properties = entry["properties"]
+    dtype = dtype_name(properties.attributes["dtype"] if properties.attributes else properties.state[0])
+    tensor, chunks, ranks = Tensor(dtype, entry["size"]), [], []
+    for chunk in entry["chunks"]:
+        offsets, sizes = (Tensor(dtype, chunk.attributes[field]).shape for field in ("offsets", "sizes"))
+        if not math.prod(sizes):
+            continue
+        if any(start + size > whole for start, size, whole in zip(offsets, sizes, tensor.shape, strict=True)):
+            raise damaged(f"a chunk of {name!r} lies outside the tensor")
+        place = locations.get((name, offsets))
+        present = place and files.has(place[0], place[1] + place[2])
+        chunks.append(
+            Chunk(offsets, sizes, functools.partial(files.chunk, place, dtype, sizes) if place and present else None)
+        )
+        ranks.append(place[0] if place else "?")
+    if sum(math.prod(chunk.sizes) for chunk in chunks) != tensor.numel:
+        chunks.append(Chunk((0,) * len(tensor.shape), tensor.shape, None))
+    split = [str(axis) for axis in range(len(tensor.shape)) if any(chunk.offsets[axis] for chunk in chunks)]
+    tensor.kind, tensor.chunks = "chunked", tuple(chunks)
+    tensor.shard = f"{len(ranks)} parts along dim {', '.join(split)}" if split else "".join(ranks[:1])
+    return tensor
+
+
+def _insert(root: dict[Any, Any], path: Any, value: Any) -> None:
+    """Undoes the planner's flattening, in which an integer stands for a list's index."""
+    if not all(isinstance(key, (str, int)) for key in path):
+        raise damaged("its metadata has an odd key")
+    for key in path[:-1]:
+        root = root.setdefault(key, {})
+    root[path[-1]] = value
+
+
+def _restore_lists(value: Any, leaves: set[int]) -> Any:
+    if id(value) in leaves:
+        return value
+    restored = {key: _restore_lists(item, leaves) for key, item in value.items()}
+    is_list = restored and set(restored) == set(range(len(restored)))
+    return [restored[index] for index in range(len(restored))] if is_list else restored
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    if probe.alone or not (_METADATA in (probe.folder or ()) or probe.name.endswith((_METADATA, ".distcp"))):
+        return None
+    folder = probe.location if probe.folder is not None else sources.parent(probe.location)
+    source = sources.open_source(sources.join(folder, _METADATA))
+    checkpoint = Checkpoint("distributed", folder, source)
+    checkpoint.files = [sources.join(folder, _METADATA)] if checkpoint.files else []
+    top = probe.read_pickle(checkpoint, source, window=1 << 20).root
+    if not isinstance(top, Instance) or "state_dict_metadata" not in top.attributes:
+        return None
+    metadata, files = top.attributes, _RankFiles(folder, checkpoint)
+    locations, root, leaves = _locations(metadata), dict[Any, Any](), set()
+    for name, entry in metadata["state_dict_metadata"].items():
+        probe.job.check()
+        if "chunks" in entry.attributes:
+            value = _tensor(name, entry.attributes, locations, files)
+        elif (place := locations.get((name, None))) and files.has(place[0], place[1] + place[2]):
+            checkpoint.members[name] = files.read(*place)
+            value = checkpoint.members[name].root
+        else:
+            continue
+        leaves.add(id(value))
+        _insert(root, (metadata.get("planner_data") or {}).get(name, (name,)), value)
+    checkpoint.root = _restore_lists(root, leaves)
+    checkpoint.no_remap = (
+        "A distributed checkpoint records no devices, so there is nothing to remap. "
+        "To merge it into one .pth on a chosen device, export it (`ckptscope export SRC out.pth --to DEVICE`)."
+    )
+    return checkpoint

@@ -1,0 +1,26 @@
+"""`torch.package` archives, for viewing."""
+
+from __future__ import annotations
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.formats._probe import Probe
+from ckptscope.formats._torch_archive import TorchArchive, find_root
+
+ORDER = 36
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    root = find_root(probe.archive, ".data/extern_modules")
+    if root is None or probe.archive is None:
+        return None
+    archive = TorchArchive(probe, probe.archive, root, "package")
+    roots = {}
+    for name in archive.names(lambda name: not name.endswith((".py", ".storage", ".debug_pkl"))):
+        if probe.archive.open(root + name).peek(0, 2) in (b"\x80\2", b"\x80\3", b"\x80\4"):
+            roots[name] = archive.read_pickle(name, archive.folder(".data/", ".storage")).root
+    checkpoint = archive.finish()
+    checkpoint.root = next(iter(roots.values())) if len(roots) == 1 else roots
+    checkpoint.no_remap = (
+        "A torch.package archive cannot be remapped; pass map_location to load_pickle, or export its weights."
+    )
+    return checkpoint

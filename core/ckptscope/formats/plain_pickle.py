@@ -1,0 +1,44 @@
+"""What `pickle.dump` writes. Each storage is a whole legacy file inside a byte string."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from ckptscope.checkpoint import Checkpoint, Editor, Problem
+from ckptscope.errors import Unreadable
+from ckptscope.formats._probe import Probe
+from ckptscope.sources import Window
+
+if TYPE_CHECKING:
+    from ckptscope.sinks import Sink
+
+ORDER = 90
+_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\1]|\(*c[\w.]+\n[\w.]+\n")
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    if not _START.match(probe.head) or b"joblib.numpy_pickle" in probe.head:
+        return None
+    checkpoint, source, end = probe.new("pickle"), probe.source, 0
+    # A file may hold several dumps in a row.
+    while _START.match(source.peek(end, 256)):
+        document = probe.read_pickle(checkpoint, source, end, window=4096 if end else 1 << 20, partial=True)
+        end += len(document.data)
+        if document.builder.storages:
+            raise Unreadable(
+                f"{probe.name} is only the index of a checkpoint, without its data; "
+                "open the file or folder that it came from."
+            )
+        if not document.complete:
+            message = "The pickle stops before its end, and whatever came after that point is gone."
+            checkpoint.problems.append(Problem("truncated", message))
+
+    def rewrite(editor: Editor, sink: Sink) -> None:
+        for document in checkpoint.documents:
+            sink.write(editor.pickle(document))
+        sink.copy(Window(source, end, source.size - end))
+
+    roots = [document.root for document in checkpoint.documents]
+    checkpoint.root, checkpoint.rewrite = roots[0] if len(roots) == 1 else roots, rewrite
+    return checkpoint

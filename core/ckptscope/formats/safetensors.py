@@ -1,0 +1,54 @@
+"""safetensors: a JSON header, then the bytes. It records no devices."""
+
+from __future__ import annotations
+
+import json
+
+from ckptscope import limits
+from ckptscope.checkpoint import Checkpoint, Problem
+from ckptscope.dtypes import BY_SAFETENSORS_NAME
+from ckptscope.errors import Unreadable, damaged
+from ckptscope.formats._probe import Probe
+from ckptscope.tensors import Offsets, Storage, Tensor
+
+ORDER = 10
+NO_DEVICES = (
+    "safetensors records no devices, so there is nothing to remap: it loads wherever you ask. "
+    "For a .pth on a chosen device, export it (`ckptscope export SRC out.pth --to DEVICE`)."
+)
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    length = int.from_bytes(probe.head[:8], "little")
+    if probe.head[8:9] != b"{" or length > limits.METADATA_BYTES:
+        return None
+    checkpoint, offsets = probe.new("safetensors"), Offsets(probe.source)
+    header = json.loads(probe.source.read(8, length))
+    header.pop("__metadata__", None)
+    checkpoint.root, filled = {}, 0
+    for name, entry in header.items():
+        dtype, shape = BY_SAFETENSORS_NAME.get(entry["dtype"]), list(entry["shape"])
+        if dtype is None:
+            raise Unreadable(f"Tensor {name!r} has dtype {entry['dtype']!r}, which torch lacks; use its own tools.")
+        if entry["dtype"] == "F4":
+            shape[-1] //= 2
+        start, end = entry["data_offsets"]
+        tensor = Tensor(dtype, shape)
+        if not isinstance(start, int) or start < 0 or end - start != tensor.nbytes:
+            raise damaged(f"the offsets of {name!r} do not fit its shape")
+        tensor.storage = Storage(name, dtype, tensor.nbytes, None)
+        offsets.place(tensor.storage, min(8 + length + start, probe.source.size))
+        checkpoint.root[name] = tensor
+        checkpoint.storages.append(tensor.storage)
+    for start, end in sorted(entry["data_offsets"] for entry in header.values()):
+        if start != filled:
+            raise damaged("its tensors overlap, or leave gaps")
+        filled = end
+    if not probe.name.endswith(".safetensors") and not probe.depth:
+        message = (
+            "This is a safetensors file under another name, which torch.load cannot read. "
+            "Load it with safetensors.torch.load_file, or rename it to end in .safetensors."
+        )
+        checkpoint.problems.append(Problem("repacked", message))
+    checkpoint.no_remap, checkpoint.no_mmap = NO_DEVICES, ""
+    return checkpoint

@@ -1,0 +1,123 @@
+"""A Hugging Face folder: shards, and an index that says which tensor lies in which."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from ckptscope import limits, sources
+from ckptscope.checkpoint import Checkpoint, Problem
+from ckptscope.errors import Unreadable, damaged
+from ckptscope.formats._probe import Probe, parse_errors
+from ckptscope.pickles.records import Ordered
+from ckptscope.sources import ByteSource
+from ckptscope.tensors import Tensor
+from ckptscope.text import counted, listed
+
+ORDER = 1
+_NUMBERED = re.compile(r"(.+)-\d+-of-\d+(\..+)")
+_UNSHARDED = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+
+
+def _weight_map(source: ByteSource) -> dict[str, str] | None:
+    if source.size > limits.METADATA_BYTES:
+        return None
+    try:
+        index = json.loads(source.read(0, source.size))
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"the shard index is not valid JSON: {error}") from None
+    found = index.get("weight_map") if isinstance(index, dict) else None
+    return found if isinstance(found, dict) and all(isinstance(file, str) for file in found.values()) else None
+
+
+def _index_of_shard(probe: Probe, folder: str) -> tuple[str, dict[str, str]] | None:
+    if sources.is_url(folder):
+        numbered = _NUMBERED.fullmatch(probe.name)
+        names = [numbered[1] + numbered[2] + _INDEX] if numbered else []
+    else:
+        names = [name for name in sources.list_folder(folder) or () if name.endswith(_INDEX)]
+    for name in names:
+        try:
+            weight_map = _weight_map(sources.open_source(sources.join(folder, name)))
+        except Unreadable:
+            continue
+        if weight_map and probe.name in weight_map.values():
+            return name, weight_map
+    return None
+
+
+def _locate(probe: Probe) -> tuple[str, str, dict[str, str]] | None:
+    """The folder, the index's name and its weight map."""
+    if probe.folder is None:
+        folder = sources.parent(probe.location)
+        if not probe.name.endswith(_INDEX) and not re.match(rb'[^\0]{0,3}\s*\{\s*"(metadata|weight_map)"', probe.head):
+            found = _index_of_shard(probe, folder)
+            return found and (folder, *found)
+        name, source = probe.name, probe.source
+    else:
+        indices = sorted(
+            (n for n in probe.folder if n.endswith(_INDEX)), key=lambda n: ("safetensors" not in n, len(n))
+        )
+        if not indices:
+            return None
+        folder, name = probe.location, indices[0]
+        source = sources.open_source(sources.join(folder, name))
+    if not (weight_map := _weight_map(source)):
+        raise Unreadable(f"{name} has no weight_map of tensor names to files; open a shard or the right index.")
+    return folder, name, weight_map
+
+
+def _add_shard(probe: Probe, checkpoint: Checkpoint, location: str, file: str, expected: list[str]) -> None:
+    try:
+        with parse_errors():
+            shard = probe.open_inner(sources.open_source(location), location)
+    except Unreadable as error:
+        message = f"Shard {file}, which holds {counted(len(expected), 'tensor')}, cannot be read. {error}"
+        checkpoint.problems.append(Problem("missing-shard", message, file))
+        return
+    held: dict[Any, Any] = shard.root if isinstance(shard.root, dict) else {}
+    checkpoint.members[file] = shard
+    checkpoint.files += shard.files
+    checkpoint.size += shard.size
+    checkpoint.no_remap = checkpoint.no_remap or shard.no_remap
+    checkpoint.no_mmap = checkpoint.no_mmap or shard.no_mmap
+    if absent := [name for name in expected if name not in held]:
+        message = f"The index places {listed(absent)} in {file}, which lacks them. Download both again."
+        checkpoint.problems.append(Problem("bad-index", message, file))
+    indexed = set(expected)
+    known = {held[name].identity for name in expected if isinstance(held.get(name), Tensor)}
+    if extra := [str(n) for n, t in held.items() if isinstance(t, Tensor) and t.identity not in known]:
+        message = f"{file} holds {listed(extra)}, which the index does not place there. Download both again."
+        checkpoint.problems.append(Problem("bad-index", message, file, "warning"))
+    for name, value in held.items():
+        if isinstance(value, Tensor):
+            value.shard = file
+        if name in indexed or name not in checkpoint.root:
+            checkpoint.root[name] = value
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    if probe.alone:
+        return None
+    found = _locate(probe)
+    if found is None:
+        single = next((name for name in _UNSHARDED if name in (probe.folder or ())), None)
+        location = sources.join(probe.location, single or "")
+        return probe.open_inner(sources.open_source(location), location) if single else None
+    folder, index_name, weight_map = found
+    checkpoint = Checkpoint("shards", folder, probe.source)
+    checkpoint.root, checkpoint.size, checkpoint.no_mmap, checkpoint.files = Ordered(), 0, "", []
+    by_file: dict[str, list[str]] = {}
+    for name, file in weight_map.items():
+        by_file.setdefault(file, []).append(name)
+    for file, names in sorted(by_file.items()):
+        if sources.stays_inside(file):
+            _add_shard(probe, checkpoint, sources.join(folder, file), file, names)
+        else:
+            message = f"The index points outside its folder, to {file}, which was not opened. Get a fresh index."
+            checkpoint.problems.append(Problem("bad-index", message, file))
+    others = {index_name, *(sources.list_folder(folder) or ())} - set(by_file)
+    checkpoint.companions = {name: sources.join(folder, name) for name in sorted(others)}
+    return checkpoint

@@ -1,0 +1,22 @@
+"""What `torch.save` has written since 1.6, and `torch::pickle_save`."""
+
+from __future__ import annotations
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.formats._probe import Probe
+from ckptscope.formats._torch_archive import TorchArchive, find_root
+
+ORDER = 50
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    root = find_root(probe.archive, "data.pkl")
+    if root is None or probe.archive is None:
+        return None
+    archive = TorchArchive(probe, probe.archive, root, "zip")
+    if probe.archive.complete and not archive.has("version") and not archive.names(lambda n: n.startswith("data/")):
+        return None  # Somebody's own data.pkl, zipped.
+    document = archive.read_pickle("data.pkl", archive.folder("data/"))
+    checkpoint = archive.finish()
+    checkpoint.root, checkpoint.rewrite, checkpoint.no_mmap = (document.root, archive.rewrite, archive.mmap_fault())
+    return checkpoint

@@ -1,0 +1,38 @@
+"""TorchScript, the archives of C++'s `torch::save`, and PyTorch Mobile's `.ptl`."""
+
+from __future__ import annotations
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.formats._probe import Probe
+from ckptscope.formats._torch_archive import TorchArchive, find_root
+
+ORDER = 40
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    root = find_root(probe.archive, "data.pkl")
+    if root is None or probe.archive is None or root + "constants.pkl" not in probe.archive.records:
+        return None
+    mobile = root + "bytecode.pkl" in probe.archive.records
+    archive = TorchArchive(probe, probe.archive, root, "mobile" if mobile else "torchscript")
+    checkpoint = archive.checkpoint
+    for name in archive.names(lambda name: name.endswith(".pkl") and "/" not in name):
+        stem = name.removesuffix(".pkl")
+        document = archive.read_pickle(name, archive.folder("constants/" if stem == "bytecode" else f"{stem}/"))
+        if stem == "data":
+            checkpoint.root = document.root
+        elif stem == "constants" and document.root:
+            checkpoint.extras["CONSTANTS"] = document.root
+    for name in archive.names(lambda name: name.startswith("code/") and name.endswith(".py")):
+        checkpoint.code[name] = archive.read(name)
+    if mobile:
+        checkpoint.no_remap = (
+            "A PyTorch Mobile (.ptl) archive cannot be remapped; remap the TorchScript file that it was "
+            "made from, or export its weights."
+        )
+    else:
+        checkpoint.rewrite = archive.rewrite
+    archive.finish()
+    for storage in archive.folder("traced_inputs/").storages.values():
+        storage.nbytes = storage.present  # torch records the example inputs' shapes, but not their data.
+    return checkpoint

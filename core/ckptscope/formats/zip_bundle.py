@@ -1,0 +1,47 @@
+"""A zip that holds checkpoints, as Stable-Baselines3 writes, or one checkpoint zipped again."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ckptscope.checkpoint import Checkpoint, Editor, Problem
+from ckptscope.formats._members import bundled, open_member, unwrapped
+from ckptscope.formats._probe import Probe
+from ckptscope.formats._torch_archive import is_litter
+
+if TYPE_CHECKING:
+    from ckptscope.sinks import Sink
+
+ORDER = 60
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    archive = probe.archive
+    if archive is None:
+        return None
+    names = [name for name in archive.records if not is_litter(name)]
+    members = {name: member for name in names if (member := open_member(probe, archive.open(name)))}
+    if not members:
+        return None
+    if len(names) == 1:
+        return unwrapped(probe, members[names[0]], f"another zip, as {names[0]}")
+
+    def rewrite(editor: Editor, sink: Sink) -> None:
+        from ckptscope.zips.writer import ZipWriter
+
+        writer = ZipWriter(sink)
+        for name, record in archive.records.items():
+            if name in members and (rewrite_member := members[name].rewrite):
+                with writer.record(name, record.size) as target:
+                    rewrite_member(editor, target)
+            elif record.method == 8 or not record.method:
+                writer.add_copy(name, archive.open_packed(name), record.crc, record)
+            else:
+                writer.add_copy(name, archive.open(name), record.crc)
+        writer.finish()
+
+    checkpoint = bundled(probe, members)
+    checkpoint.rewrite = rewrite
+    if not archive.complete:
+        checkpoint.problems.append(Problem("truncated", "The zip's directory, at the end of the file, is missing."))
+    return checkpoint

@@ -1,0 +1,1 @@
+"""Running, comparing and predicting loads, from outside the worker."""

@@ -1,0 +1,33 @@
+"""A model of CUDA's caching allocator with default settings."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+
+_MIB = 1 << 20
+_BLOCK = 512
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def device_usage(sizes: Iterable[int]) -> tuple[int, int]:
+    """Bytes allocated and reserved once these requests have been made, in order."""
+    free: dict[bool, list[int]] = {True: [], False: []}
+    allocated = reserved = 0
+    for request in filter(None, sizes):
+        size = _round_up(request, _BLOCK)
+        is_small = size <= _MIB
+        pool = free[is_small]
+        if (at := bisect.bisect_left(pool, size)) < len(pool):
+            block = pool.pop(at)
+        else:
+            block = 2 * _MIB if is_small else 20 * _MIB if size < 10 * _MIB else _round_up(size, 2 * _MIB)
+            reserved += block
+        if block - size > (0 if is_small else _MIB):
+            bisect.insort(pool, block - size)
+            block = size
+        allocated += block
+    return allocated, reserved

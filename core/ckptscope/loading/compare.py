@@ -1,0 +1,60 @@
+"""Runs strategies in turn, each in a fresh worker."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.weights import distinct_bytes
+from ckptscope.errors import Cancelled, CkptscopeError
+from ckptscope.jobs import Job, Progress
+from ckptscope.loading.plan import Candidate, LoadPlan
+from ckptscope.loading.results import Comparison, LoadOptions, Run, RunUpdate
+from ckptscope.loading.runner import run_once
+from ckptscope.loading.verdict import flaws, recommend, usual_fingerprint, verdict
+
+
+def _repeated(plan: LoadPlan, candidate: Candidate, position: int, job: Job) -> Run:
+    if candidate.obstacle:
+        return Run(candidate.name, candidate.title, "failed", message=candidate.obstacle)
+    runs, repeat = [], plan.options.repeat
+    for number in range(repeat):
+        label = f"Running {candidate.name}" + (f", {number + 1} of {repeat}" if repeat > 1 else "")
+        job.emit(Progress(label, position * repeat + number, len(plan.candidates) * repeat))
+        try:
+            job.check()
+            runs.append(run_once(plan, candidate, position, job))
+        except Cancelled:
+            return Run(candidate.name, candidate.title, "cancelled")
+        if runs[-1].status != "done":
+            return runs[-1]
+    times = tuple(run.seconds or 0.0 for run in runs)
+    return replace(sorted(runs, key=lambda run: run.seconds or 0.0)[len(runs) // 2], repeat_seconds=times)
+
+
+def compare(checkpoint: Checkpoint, options: LoadOptions, job: Job) -> Comparison:
+    """Cancelling keeps what was measured so far."""
+    if not checkpoint.files:
+        raise CkptscopeError("Loads are measured on a local file; save a copy here first, with remap or export.")
+    plan, runs = LoadPlan(checkpoint, options), []
+    for position, candidate in enumerate(plan.candidates):
+        runs.append(_repeated(plan, candidate, position, job))
+        job.emit(RunUpdate(position, runs[-1], restarted=True))
+    device, size, usual = plan.setting.device, distinct_bytes(plan.weights), usual_fingerprint(runs)
+    best = recommend(runs, device, size)
+    odd = [run.strategy for run in runs if run.fingerprint not in ("", usual)]
+    notes = [f"{run.strategy}: {flaw}" for run in runs for flaw in flaws(run)]
+    if odd:
+        notes.append(f"{', '.join(odd)} ended with other weights than the rest; assign=True keeps the file's dtypes.")
+    return Comparison(
+        file=checkpoint.name,
+        device=device,
+        weights=plan.setting.select,
+        weights_bytes=size,
+        runs=tuple(runs),
+        verdict=verdict(runs, best, device),
+        recommended=best.strategy if best else None,
+        same_weights=not odd if usual else None,
+        skipped=plan.skipped,
+        notes=(*notes, *plan.notes()),
+    )

@@ -1,0 +1,26 @@
+"""The devices of the machine that the workers run on."""
+
+from __future__ import annotations
+
+from ckptscope import codec
+from ckptscope.errors import Cancelled, CkptscopeError
+from ckptscope.jobs import Job
+from ckptscope.loading.results import DeviceInfo, Machine
+from ckptscope.loading.worker_process import ask_worker
+from ckptscope.memory.host import free_host_memory
+
+
+def _cpu() -> DeviceInfo:
+    return DeviceInfo("cpu", "Host memory", free_host_memory())
+
+
+def probe_machine(python: str | None, job: Job) -> Machine:
+    job.begin("Looking for devices")
+    try:
+        answer = ask_worker(python, {"job": "devices"}, job)
+    except Cancelled:
+        raise
+    except CkptscopeError as error:
+        return Machine((_cpu(),), problem=str(error))
+    accelerators = (codec.decode(DeviceInfo, device) for device in answer["devices"])
+    return Machine((_cpu(), *accelerators), answer["torch"], answer["python"])

@@ -1,0 +1,179 @@
+"""Turns a file and the user's options into the strategies to run, with their code."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import NamedTuple
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.index import NamedTensor, dotted
+from ckptscope.contents.refusals import UNPICKLED, is_refused
+from ckptscope.contents.weights import Selection, is_model, loadable, select, weights_name, wrapper_prefix
+from ckptscope.devices import parse_target
+from ckptscope.errors import CkptscopeError, UsageError
+from ckptscope.loading.results import LoadOptions
+from ckptscope.model_spec import parse_spec
+from ckptscope.pickles.records import Instance
+from ckptscope.saving.results import require_whole
+from ckptscope.strategies import all_strategies, strategy
+from ckptscope.strategies._steps import MAP_STYLES, Effect, NotApplicable, Setting, Step
+from ckptscope.tensors import Tensor
+from ckptscope.text import printable
+
+# Of strategies that come to the same thing, this one's name is the most familiar.
+_FAMILIAR = "cpu-then-move"
+_FLATTEN = """\
+def tensors_of(value, name=""):
+    if torch.is_tensor(value):
+        return {name or "tensor": value}
+    value = dict(enumerate(value)) if isinstance(value, (list, tuple)) else value
+    items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).items()
+    return {k: t for key, item in items for k, t in tensors_of(item, f"{name}.{key}" if name else str(key)).items()}
+state = tensors_of(state)"""
+
+
+class Candidate(NamedTuple):
+    """`obstacle` says why the strategy cannot apply, in which case it has no steps."""
+
+    name: str
+    title: str
+    steps: list[Step]
+    obstacle: str
+
+
+def _pick_lines(selection: Selection, prefix: str, trusted: bool, own_model: bool) -> str:
+    expression = "state"
+    for parent, key in selection.trail:
+        if not isinstance(key, (str, int, float, bytes)):
+            raise CkptscopeError("That subtree lies under a key that cannot be written as code; select its parent.")
+        by_attribute = trusted and isinstance(parent, Instance) and (is_model(parent) or key in parent.attributes)
+        expression = f"getattr({expression}, {key!r})" if by_attribute else f"{expression}[{key!r}]"
+    value = selection.value
+    if trusted and is_model(value):
+        expression += ".state_dict()"
+    lines = [] if expression == "state" else [f"state = {expression}"]
+    is_flat = isinstance(value, dict) and all(
+        isinstance(key, str)
+        and (isinstance(item, Tensor) or (own_model and ("_extra_state" in key or "_packed" in key)))
+        for key, item in value.items()
+    )
+    if not is_flat and not is_model(value):
+        lines.append(_FLATTEN)
+    if prefix:
+        lines.append(f"state = {{k.removeprefix({prefix!r}): v for k, v in state.items() if k.startswith({prefix!r})}}")
+    return "\n".join(lines)
+
+
+def _loader(checkpoint: Checkpoint, trust: bool) -> tuple[str, str]:
+    """The library that reads this format, or why none does."""
+    parts = list(checkpoint.members.values()) if checkpoint.format == "shards" else [checkpoint]
+    format = parts[0].format if parts else ""
+    if format == "torchscript":
+        if not trust and any(b"__setstate__" in source for source in checkpoint.code.values()):
+            return ("jit", "torch.jit.load would run this file's __setstate__ code; trust the file first (--trust).")
+        return "jit", ""
+    if format == "safetensors" and not any("wrapped" in problem.message for problem in checkpoint.problems):
+        return "safetensors", ""
+    repacked = any(p.code == "repacked" and p.severity == "error" for p in checkpoint.problems)
+    if format in UNPICKLED and not repacked:
+        return "torch", ""
+    kind = "repacked" if repacked else checkpoint.format
+    return "torch", f"torch.load cannot read a {kind} checkpoint; use `stream`, or export it first."
+
+
+class LoadPlan:
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        if options.map_location not in MAP_STYLES:
+            raise UsageError(f"map_location can be given as one of: {', '.join(MAP_STYLES)}.")
+        if options.repeat < 1:
+            raise UsageError("The number of repeats must be 1 or more.")
+        device = parse_target(options.device)
+        self.checkpoint, self.options = checkpoint, options
+        self.model = parse_spec(options.model) if options.model else None
+        require_whole(checkpoint)
+        loader, no_loader = _loader(checkpoint, options.trust)
+        name = "" if loader == "jit" else weights_name(checkpoint) if options.select is None else options.select
+        name = name.removesuffix(".")
+        selection = select(checkpoint, name, enter_models=False)
+        tensors = selection.tensors()
+        self.weights: list[NamedTensor] = loadable(tensors)
+        if not self.weights and not (loader == "jit" and checkpoint.tensors):
+            raise CkptscopeError(f"There are no weights to load in {name or checkpoint.name}; select another subtree.")
+        wrapper = wrapper_prefix([key for key, _ in tensors])
+        refused = loader == "torch" and is_refused(checkpoint)
+        trusted = options.trust and checkpoint.format != "pickle"
+        is_sharded = checkpoint.format == "shards"
+        self.setting = Setting(
+            path=checkpoint.opened_as,
+            shards=tuple(checkpoint.files) if is_sharded else (),
+            device=device,
+            saved_devices=tuple(sorted({s.device for e in checkpoint.family() for s in e.storages if s.device})),
+            loader=loader,
+            no_loader=no_loader,
+            no_mmap=checkpoint.no_mmap,
+            map_style=options.map_location,
+            trusted=trusted and loader == "torch",
+            stand_ins=refused and not trusted,
+            constructor=self.model.call if self.model else "YourModel()",
+            pick=_pick_lines(selection, selection.prefix + wrapper, trusted, bool(self.model)),
+            select=name,
+            prefix=dotted(name, wrapper),
+            strict=not is_sharded and len(self.weights) == len(tensors),
+        )
+        self.skipped: dict[str, str] = {}
+        self.candidates = [self.candidate(chosen) for chosen in options.strategies] or self._distinct()
+
+    def candidate(self, name: str) -> Candidate:
+        module = strategy(name)
+        try:
+            return Candidate(name, module.TITLE, module.steps(self.setting), "")
+        except NotApplicable as error:
+            return Candidate(name, module.TITLE, [], str(error))
+
+    def _signature(self, steps: list[Step]) -> tuple[Effect, ...]:
+        """What the steps come to on this target. Moving to the CPU does nothing, and a drop sets no peak."""
+        on_cpu = set(self.setting.saved_devices) <= {"cpu"}
+        effects = (e._replace(place="cpu") if e.place == "saved" and on_cpu else e for s in steps for e in s.effects)
+        return tuple(e for e in effects if e.action != "drop" and e != Effect("move", "cpu"))
+
+    def _distinct(self) -> list[Candidate]:
+        every, first = [self.candidate(name) for name in all_strategies()], dict[tuple[Effect, ...], str]()
+        for candidate in sorted(every, key=lambda candidate: candidate.name != _FAMILIAR):
+            if candidate.obstacle:
+                self.skipped[candidate.name] = candidate.obstacle
+            elif (twin := first.setdefault(self._signature(candidate.steps), candidate.name)) != candidate.name:
+                self.skipped[candidate.name] = f"The same as {twin} for this file and target."
+        if len(self.skipped) == len(every):
+            raise CkptscopeError(every[0].obstacle)
+        return [candidate for candidate in every if candidate.name not in self.skipped]
+
+    def snippet(self, steps: list[Step]) -> str:
+        """The steps' own lines, after what they need in order to run."""
+        setting, body = self.setting, "\n".join(step.code for step in steps)
+        lines = ["import sys"] * bool(self.model) + ["import torch"]
+        lines += ["import ckptscope"] * ("ckptscope.load(" in body)
+        lines += ["from safetensors.torch import load_file"] * ("load_file(" in body)
+        if self.model:
+            lines += ["", *self.model.import_lines()]
+        elif "YourModel(" in body:
+            lines += ["", "# Your model goes here: replace YourModel() with the call that builds it."]
+        lines.append("")
+        path = setting.path if self.checkpoint.files else self.checkpoint.location
+        if setting.stand_ins and "torch.load(" in body:
+            path = f"{os.path.splitext(path)[0]}.portable.pth"
+            command = shlex.join(["ckptscope", "export", setting.path, path, "--portable"])
+            lines += [
+                "# torch.load refuses this file by default. First make a copy that it accepts:",
+                f"#   {printable(command)}",
+            ]
+        lines.append(f"shards = {list(setting.shards)!r}" if "in shards:" in body else f"path = {path!r}")
+        return "\n".join([*lines, f"device = {setting.device!r}", "", body, ""])
+
+    def notes(self) -> tuple[str, ...]:
+        notes = []
+        if self.setting.stand_ins:
+            notes.append("weights_only refuses this file, so its classes were replaced by inert stand-ins.")
+        if not self.model and self.setting.loader != "jit":
+            notes.append("The model is built from the file's own names and shapes.")
+        return tuple(notes)

@@ -1,0 +1,97 @@
+"""A comparison as a table, as CSV, and as JSON that can be opened again."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Callable
+
+from ckptscope import codec
+from ckptscope.errors import CkptscopeError
+from ckptscope.loading.results import COMPARISON_VERSION, Comparison, Run, StepResult
+from ckptscope.text import format_bytes, format_seconds
+
+_KIND = "ckptscope comparison"
+
+
+def _bytes(size: int | None) -> str:
+    return "–" if size is None else format_bytes(size)
+
+
+def _time(run: Run) -> str:
+    times = run.repeat_seconds
+    return format_seconds(run.seconds) + (f" ±{(max(times) - min(times)) / 2:.3f}" if len(times) > 1 else "")
+
+
+def _fits(run: Run) -> str:
+    return "–" if run.status != "done" else {True: "yes", False: "no", None: "unknown"}[run.fits]
+
+
+def run_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[Run], str]]:
+    """The heading and the text of each column that is worth showing."""
+    columns: dict[str, Callable[[Run], str]] = {"Strategy": lambda run: run.strategy}
+    columns.update({"Fits": _fits} if predicted else {"Time": lambda r: _time(r) if r.status == "done" else r.status})
+    columns["Host peak"] = lambda run: _bytes(run.peak_host_bytes)
+    columns["Mapped"] = lambda run: _bytes(run.peak_mapped_bytes)
+    if has_device:
+        columns["GPU peak"] = lambda run: _bytes(run.peak_device_bytes)
+        columns["To GPU"] = lambda run: _bytes(run.host_to_device_bytes)
+    columns["Dict on"] = lambda run: run.state_dict_device or "–"
+    columns["Model on"] = lambda run: run.model_device or "–"
+    return columns
+
+
+def step_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[StepResult], str]]:
+    columns: dict[str, Callable[[StepResult], str]] = {"Step": lambda step: step.name}
+    if not predicted:
+        columns["Time"] = lambda step: format_seconds(step.seconds)
+    columns["Dict on"] = lambda step: step.state_dict_device or "–"
+    columns["Model on"] = lambda step: step.model_device or "–"
+    fields = {"Private": "private_bytes", "Mapped": "mapped_bytes"}
+    if has_device:
+        fields |= {"To GPU": "host_to_device_bytes", "To host": "device_to_host_bytes"}
+        fields |= {"Allocated": "allocated_bytes", "Reserved": "reserved_bytes"}
+        fields |= {} if predicted else {"Driver": "driver_bytes", "Pinned": "pinned_bytes"}
+    for heading, field in fields.items():
+        columns[heading] = lambda step, field=field: format_bytes(getattr(step, field))  # type: ignore[misc]
+    return columns
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def to_csv(comparison: Comparison) -> str:
+    """One row a step, each with its run's totals."""
+    of_run = ["strategy", "status", "cache", "seconds", "peak_host_bytes", "peak_device_bytes"]
+    of_step = [field.name for field in dataclasses.fields(StepResult)]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["file", "device", "predicted", *of_run, *(f"step_{name}" for name in of_step)])
+    for run in comparison.runs:
+        for step in run.steps or [None]:
+            row = [comparison.file, comparison.device, comparison.predicted, *(getattr(run, name) for name in of_run)]
+            writer.writerow(map(_cell, [*row, *(getattr(step, name, None) for name in of_step)]))
+    return text.getvalue()
+
+
+def to_json(comparison: Comparison) -> str:
+    return json.dumps({"kind": _KIND, **codec.encode(comparison)})
+
+
+def is_saved_comparison(head: bytes) -> bool:
+    return _KIND.encode() in head[:64]
+
+
+def from_json(data: bytes) -> Comparison:
+    try:
+        saved = json.loads(data)
+        if saved["version"] > COMPARISON_VERSION:
+            raise CkptscopeError("This comparison was saved by a newer ckptscope; upgrade to open it.")
+        return codec.decode(Comparison, saved)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise CkptscopeError("This is not a saved comparison; make one with `ckptscope compare --json`.") from None

@@ -1,0 +1,138 @@
+"""What a load or a comparison reports, live and at the end. None always means unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+COMPARISON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """No `strategies` means each that differs for this device. No `select` means the likeliest weights."""
+
+    device: str = "cpu"
+    strategies: tuple[str, ...] = ()
+    model: str | None = None
+    select: str | None = None
+    map_location: str = "string"
+    trust: bool = False
+    cold: bool = False
+    repeat: int = 1
+    gpu_memory: int | None = None
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Host figures are above the worker's baseline."""
+
+    time: float
+    private: int
+    mapped: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    driver: int | None = None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Bytes moved are this step's own; memory is as the step left it."""
+
+    name: str
+    code: str
+    start: float
+    seconds: float
+    state_dict_device: str | None
+    model_device: str | None
+    read_bytes: int
+    host_to_device_bytes: int
+    device_to_host_bytes: int
+    private_bytes: int
+    mapped_bytes: int | None
+    pinned_bytes: int | None
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    driver_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """`status` is running, done, failed, cancelled or killed. With repeats, this is the run of median time."""
+
+    strategy: str
+    title: str
+    status: str
+    code: str = ""
+    message: str = ""
+    details: str = ""
+    seconds: float | None = None
+    repeat_seconds: tuple[float, ...] = ()
+    peak_host_bytes: int | None = None
+    peak_mapped_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    host_to_device_bytes: int | None = None
+    device_to_host_bytes: int | None = None
+    state_dict_device: str | None = None
+    model_device: str | None = None
+    cache: str = ""
+    torch: str = ""
+    fingerprint: str = ""
+    split_ties: tuple[tuple[str, ...], ...] = ()
+    left_on_meta: tuple[str, ...] = ()
+    fits: bool | None = None
+    steps: tuple[StepResult, ...] = ()
+    samples: tuple[Sample, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`skipped` gives the reason for each strategy that was left out. A prediction has no times."""
+
+    file: str
+    device: str
+    weights: str
+    weights_bytes: int
+    runs: tuple[Run, ...]
+    verdict: str
+    recommended: str | None = None
+    same_weights: bool | None = None
+    skipped: dict[str, str] | None = None
+    notes: tuple[str, ...] = ()
+    predicted: bool = False
+    version: int = COMPARISON_VERSION
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.device != "cpu" or any(run.peak_device_bytes for run in self.runs)
+
+
+@dataclass(frozen=True)
+class RunUpdate:
+    """An event: the run at `position` so far. While it is running, `run.samples` holds only the new ones."""
+
+    position: int
+    run: Run
+    restarted: bool = False
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    title: str
+    free: int | None
+    total: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The CPU comes first. `problem` says why torch could not be asked for the others."""
+
+    devices: tuple[DeviceInfo, ...]
+    torch: str = ""
+    python: str = ""
+    problem: str = ""
+
+    def find(self, name: str) -> DeviceInfo | None:
+        return next((device for device in self.devices if device.name == name), None)

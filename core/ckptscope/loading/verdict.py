@@ -1,0 +1,78 @@
+"""Picks the strategy to recommend, and says the result in a sentence."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ckptscope.loading.results import Run
+from ckptscope.text import format_bytes, format_seconds, listed
+
+# Peaks closer than this share of the weights count as equal, and time decides.
+_SAME_PEAK = 0.15
+_NOISE_BYTES = 8 << 20
+
+
+def flaws(run: Run) -> list[str]:
+    """What would surprise someone who used this run's model."""
+    found = []
+    if run.split_ties:
+        names = run.split_ties[0]
+        found.append(f"It splits tied parameters ({listed(names)}); tie them again after loading.")
+    if run.left_on_meta:
+        found.append(f"It leaves {listed(run.left_on_meta)} on meta, with no data; create them again after loading.")
+    return found
+
+
+def usual_fingerprint(runs: Sequence[Run]) -> str:
+    counts = Counter(run.fingerprint for run in runs if run.fingerprint)
+    return counts.most_common(1)[0][0] if counts else ""
+
+
+def recommend(runs: Sequence[Run], device: str, weights_bytes: int) -> Run | None:
+    """Of the sound runs that end on the target: least device memory, then least host memory, then fastest."""
+    usual = usual_fingerprint(runs)
+    pool = [
+        run
+        for run in runs
+        if run.status == "done" and run.model_device == device and run.fingerprint == usual
+        if not flaws(run) and run.fits is not False
+    ]
+    margin = max(_SAME_PEAK * weights_bytes, _NOISE_BYTES)
+    for figure in ("peak_device_bytes", "peak_host_bytes"):
+        least = min((getattr(run, figure) or 0 for run in pool), default=0)
+        pool = [run for run in pool if (getattr(run, figure) or 0) <= least + margin]
+    return min(pool, key=lambda run: (run.seconds or 0, run.peak_host_bytes or 0), default=None)
+
+
+def _cost(run: Run, device: str) -> str:
+    cost = f"{format_bytes(run.peak_host_bytes)} of host memory"
+    cost += "" if device == "cpu" else f" and {format_bytes(run.peak_device_bytes)} on {device}"
+    return cost if run.seconds is None else f"{format_seconds(run.seconds)}, peaking at {cost}"
+
+
+def verdict(runs: Sequence[Run], best: Run | None, device: str) -> str:
+    stranded = next(
+        (r for r in runs if r.strategy == "map-only" and r.status == "done" and r.model_device != device), None
+    )
+    if len(runs) == 1 and best is None:
+        run = runs[0]
+        if run.status != "done":
+            return f"{run.strategy}: {run.message or 'Cancelled.'}"
+        if run.model_device != device:
+            return f"{run.strategy} leaves the model on {run.model_device}, not {device}: load_state_dict never moves a model."
+        return " ".join(
+            [f"{run.strategy}: {_cost(run, device)}.", *flaws(run), *["It will not fit."] * (run.fits is False)]
+        )
+    if best is None:
+        if any(run.status == "cancelled" for run in runs):
+            return "Cancelled before a strategy could be recommended."
+        if any(run.fits is False for run in runs):
+            return (
+                f"No strategy fits the model on {device}; use a larger device, or cast the weights to a smaller dtype."
+            )
+        return f"No strategy put a sound model on {device}; select a run to see why."
+    if len(runs) == 1:
+        return f"{best.strategy} puts the model on {device}: {_cost(best, device)}."
+    warning = f"; map_location alone leaves the model on {stranded.model_device}" if stranded else ""
+    return f"Use {best.strategy}: {_cost(best, device)}{warning}."

@@ -1,0 +1,1 @@
+"""Host and GPU memory, measured from outside a worker."""

@@ -1,0 +1,141 @@
+"""Turns a pickle into records. Nothing that the file names is imported or called."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptscope import limits
+from ckptscope.dtypes import BY_CLASS_PREFIX, ITEM_BYTES
+from ckptscope.errors import cut_short, damaged, over_limit
+from ckptscope.pickles.rebuild import Rebuilder, StorageView
+from ckptscope.pickles.records import Global, Instance, make_global
+from ckptscope.pickles.screen import Screening, screen
+from ckptscope.sources import ByteSource
+from ckptscope.tensors import Storage
+
+# Python 2 strings may be text or raw bytes; this reads text as torch does and loses no byte.
+ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+
+
+def storage_dtype(storage_class: Any) -> str:
+    name = storage_class.path.rpartition(".")[2].removesuffix("Storage")
+    if name not in BY_CLASS_PREFIX and name not in ("Untyped", "_Untyped"):
+        raise damaged(f"it names an unknown kind of storage, {storage_class.path!r}")
+    return BY_CLASS_PREFIX.get(name, "uint8")
+
+
+class Builder(Rebuilder):
+    """Answers an unpickler's questions, and remembers every storage, device and class that it meets.
+
+    `resolve` handles persistent ids other than storages; `open_storage` reads one kept in a byte string.
+    """
+
+    def __init__(
+        self,
+        storages: dict[str, Storage],
+        open_storage: Callable[[bytes], Any],
+        resolve: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(open_storage)
+        self.storages, self.resolve = storages, resolve
+        self.globals: dict[str, Global] = {}
+        self.instances: list[Instance] = []
+        self._dtypes: dict[Global, str] = {}
+
+    def find_class(self, module: str, name: str) -> Global:
+        module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+        path = f"{module}.{name}"
+        if path not in self.globals:
+            if len(self.globals) >= limits.CLASSES or len(path) > 4096:
+                raise over_limit(f"it names more than {limits.CLASSES:,} classes")
+            self.globals[path] = make_global(module, name, self.handler_for(path), self.instances)
+        return self.globals[path]
+
+    def persistent_load(self, saved: Any) -> Any:
+        if type(saved) is not tuple or saved[0] != "storage":
+            if self.resolve:
+                return self.resolve(saved)
+            if type(saved) is tuple and saved[0] == "module":
+                return saved[1]
+            return self.find_class("pickle", "persistent_id")(saved)
+        _, storage_class, key, tag, count, *view = saved
+        if not (
+            type(storage_class) is Global
+            and isinstance(key, (str, int))
+            and isinstance(tag, str)
+            and isinstance(count, int)
+            and 0 <= count < 1 << 63
+            and len(view) < 2
+        ):
+            raise damaged("a storage is described wrongly")
+        storage = self.storages.get(key := str(key))
+        if storage is None:
+            dtype = self._dtypes.get(storage_class)
+            if dtype is None:
+                dtype = self._dtypes[storage_class] = storage_dtype(storage_class)
+            storage = self.storages[key] = Storage(key, dtype, count * ITEM_BYTES[dtype], tag)
+        if view and view[0] is not None:
+            if type(view[0]) is not tuple or not all(isinstance(part, (str, int)) for part in view[0]):
+                raise damaged("a storage view is described wrongly")
+            return StorageView(storage, view[0][1])
+        return storage
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, builder: Builder) -> None:
+        super().__init__(io.BytesIO(data), **ENCODING)
+        self._builder = builder
+
+    def find_class(self, module: str, name: str) -> Global:
+        return self._builder.find_class(module, name)
+
+    def persistent_load(self, saved: Any) -> Any:
+        return self._builder.persistent_load(saved)
+
+
+class Document:
+    """One pickle of a checkpoint, and what it turned out to hold."""
+
+    def __init__(self, data: bytes, screening: Screening, make_builder: Callable[[], Builder]) -> None:
+        self.data, self.make_builder = data, make_builder
+        self.protocol, self.refused_opcode = screening.protocol, screening.refused
+        self.complete, self._blobs = screening.end is not None, screening.blobs
+        self.builder = make_builder()
+        if self.complete:
+            try:
+                self.root = _Unpickler(data, self.builder).load()
+                return
+            except pickle.UnpicklingError:
+                self.builder = make_builder()
+        from ckptscope.pickles.lenient import LenientUnpickler
+
+        lenient = LenientUnpickler(data, self.builder)
+        self.root = lenient.load() if self.complete else lenient.salvage()
+
+    def byte_strings(self) -> Iterator[bytes]:
+        """Those that may be archives."""
+        for start, end, is_text in self._blobs:
+            raw = self.data[start:end]
+            yield raw.decode("utf-8", "ignore").encode("latin-1", "ignore") if is_text else raw
+
+
+def read_document(
+    source: ByteSource, offset: int, make_builder: Callable[[], Builder], *, window: int = 4096, partial: bool = False
+) -> Document:
+    """Reads the pickle at `offset`, whose length is unknown. `partial` accepts one that is cut short."""
+    while True:
+        data = source.peek(offset, window)
+        screening = screen(data)
+        if screening.end is not None:
+            return Document(data[: screening.end], screening, make_builder)
+        if offset + window >= source.size:
+            if partial:
+                return Document(data, screening, make_builder)
+            raise cut_short("it ends inside the pickle that lists its contents")
+        if window >= limits.PICKLE_BYTES:
+            raise over_limit(f"a pickle is larger than {limits.PICKLE_BYTES:,} bytes")
+        window = min(window * 4, limits.PICKLE_BYTES)

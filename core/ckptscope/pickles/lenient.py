@@ -1,0 +1,80 @@
+"""The slow unpickler, for what the C one cannot do: classes made by calls, and pickles cut short."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+from typing import Any
+
+from ckptscope.errors import cut_short
+from ckptscope.pickles.inert import ENCODING, Builder
+from ckptscope.pickles.records import Global, Instance
+
+
+class _Strict(io.BytesIO):
+    """Never returns less than was asked for, so that half a value is not taken for a whole one."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(min(size or 0, 1 << 62))
+        if len(data) != size:
+            raise EOFError
+        return data
+
+
+class LenientUnpickler(pickle._Unpickler):
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    stack: list[Any]
+    metastack: list[list[Any]]
+
+    def __init__(self, data: bytes, builder: Builder) -> None:
+        self.file, self.builder, self.size = _Strict(data), builder, len(data)
+        super().__init__(self.file, **ENCODING)
+
+    def find_class(self, module: str, name: str) -> Global:
+        return self.builder.find_class(module, name)
+
+    def persistent_load(self, saved: Any) -> Any:
+        return self.builder.persistent_load(saved)
+
+    def _skip_frame(self: Any) -> None:
+        self.file.read(8)
+
+    def _bytearray(self: Any) -> None:
+        self.stack.append(bytearray(self.file.read(int.from_bytes(self.file.read(8), "little"))))
+
+    def _new_object(self: Any, kwargs: Any = None) -> None:
+        args, cls = self.stack.pop(), self.stack.pop()
+        if isinstance(cls, Global):
+            self.stack.append(cls.__new__(cls, *args, **(kwargs or {})))  # type: ignore[arg-type]
+        else:
+            self.stack.append(Instance(cls, tuple(args), self.builder.instances, dict(kwargs or {})))
+
+    def _new_object_with_keywords(self: Any) -> None:
+        self._new_object(self.stack.pop())
+
+    dispatch[pickle.FRAME[0]] = _skip_frame
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+    dispatch[pickle.NEWOBJ[0]] = _new_object
+    dispatch[pickle.NEWOBJ_EX[0]] = _new_object_with_keywords
+
+    def salvage(self) -> Any:
+        """Closes the dictionaries and lists that were open where the data ends, keeping whole items."""
+        try:
+            return self.load()
+        except (EOFError, pickle.UnpicklingError, struct.error, ValueError):
+            frames = [*self.metastack, self.stack]
+        while len(frames) > 1:
+            items = frames.pop()
+            owner = frames[-1][-1] if frames[-1] else None
+            if isinstance(owner, dict):
+                pairs = zip(items[::2], items[1::2], strict=False)
+                owner.update((k, v) for k, v in pairs if isinstance(k, (str, int)) and not isinstance(v, Global))
+            elif isinstance(owner, list):
+                owner.extend(item for item in items if not isinstance(item, (Global, bytes)))
+        first = frames[0]
+        if len(first) > 2 and isinstance(first[0], dict) and isinstance(first[1], str):
+            first[0][first[1]] = first[2]  # A dictionary of one item has no mark.
+        if not first or not isinstance(first[0], (dict, list)) or not first[0]:
+            raise cut_short("it ends before its first whole value")
+        return first[0]

@@ -1,0 +1,1 @@
+"""Writing checkpoints: remap, export, and the atomic writer under both."""

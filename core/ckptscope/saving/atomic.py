@@ -1,0 +1,150 @@
+"""Files and folders that appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+
+from ckptscope import sources, system
+from ckptscope.errors import CkptscopeError, DestinationExists, UsageError, reason
+from ckptscope.jobs import Job
+from ckptscope.sinks import FileSink
+from ckptscope.sources import FileSource
+from ckptscope.text import format_bytes, listed
+
+
+def local_destination(destination: str | os.PathLike[str]) -> str:
+    path = sources.normalise(destination)
+    if sources.is_url(path) or not os.fspath(destination) or "\0" in path:
+        raise UsageError("The destination must be a local path; save the file there, then upload it.")
+    return path
+
+
+def _exists(path: str) -> DestinationExists:
+    return DestinationExists(f"{path} already exists; choose another name, or pass --force to replace it.")
+
+
+def _beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".ckptscope-{os.urandom(6).hex()}.tmp")
+
+
+@contextlib.contextmanager
+def _write_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        step = "free some space or choose another disk" if full else "choose a folder that you can write to"
+        raise CkptscopeError(f"Cannot write {path} ({reason(error)}), so nothing was changed; {step}.") from None
+
+
+def _check_room(path: str, needed: int) -> None:
+    free = shutil.disk_usage(os.path.dirname(path)).free
+    if needed > free:
+        raise CkptscopeError(
+            f"Saving needs {format_bytes(needed)}, but {os.path.dirname(path)} has {format_bytes(free)} free; "
+            "free some space or choose another disk."
+        )
+
+
+class PendingFile:
+    def __init__(self, fd: int, path: str, job: Job) -> None:
+        self._fd, self._path = fd, path
+        self.sink = FileSink(fd, job)
+
+    def synced(self) -> FileSource:
+        """Puts what was written on the disk, and opens it for checking."""
+        self.sink.flush()
+        system.sync_file(self._fd)
+        return FileSource(self._path, os.dup(self._fd))
+
+
+def _inherit(temporary: str | int, old: os.stat_result) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(temporary, old.st_uid, old.st_gid)
+    with contextlib.suppress(OSError, TypeError):
+        os.chmod(temporary, stat.S_IMODE(old.st_mode))
+
+
+def _name_without_replacing(temporary: str, path: str) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError:
+        # Either the name was taken meanwhile, or this file system has no hard links.
+        if os.path.lexists(path):
+            raise _exists(path) from None
+        os.replace(temporary, path)
+
+
+@contextlib.contextmanager
+def atomic_file(path: str, size: int, force: bool, job: Job) -> Iterator[PendingFile]:
+    """The file takes its name when the block ends without an error. Call `synced` before that."""
+    shown, path = path, os.path.realpath(path)
+    with _write_errors(shown):
+        old = os.stat(path) if os.path.exists(path) else None
+        if old and not stat.S_ISREG(old.st_mode):
+            raise CkptscopeError(f"{shown} is a folder or a device; give the name of a file.")
+        if old and not force:
+            raise _exists(shown)
+        _check_room(path, size)
+        temporary, unnamed = _beside(path), system.open_unnamed(os.path.dirname(path))
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
+        fd = os.open(temporary, flags, 0o666) if unnamed is None else unnamed
+        try:
+            try:
+                if old:
+                    _inherit(fd, old)
+                yield PendingFile(fd, shown, job)
+                job.check()
+                if unnamed is not None:
+                    system.link_unnamed(fd, temporary)
+            finally:
+                os.close(fd)
+            if force:
+                os.replace(temporary, path)
+            else:
+                _name_without_replacing(temporary, path)
+            system.sync_folder(os.path.dirname(path))
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: str, names: list[str], size: int, force: bool) -> Iterator[str]:
+    """Yields a folder to fill with `names`. An old folder is replaced only if it has no other files."""
+    shown, path = path, os.path.realpath(path)
+
+    def check_replaceable() -> None:
+        if not os.path.isdir(path):
+            raise CkptscopeError(f"{shown} is a file, and shards are saved as a folder; give a new folder's name.")
+        held = [
+            os.path.relpath(os.path.join(p, n), path) for p, folders, files in os.walk(path) for n in files + folders
+        ]
+        kept = {os.path.normpath(part) for name in names for part in (name, os.path.dirname(name))}
+        if lost := sorted(set(held) - kept):
+            raise CkptscopeError(f"Replacing {shown} would lose {listed(lost)}; give a new folder's name.")
+        if held and not force:
+            raise _exists(shown)
+
+    with _write_errors(shown):
+        if os.path.exists(path):
+            check_replaceable()
+        _check_room(path, size)
+        temporary = _beside(path)
+        os.mkdir(temporary)
+        try:
+            yield temporary
+            if os.path.exists(path):
+                check_replaceable()
+                _inherit(temporary, os.stat(path))
+                system.swap_folders(temporary, path)
+            else:
+                os.rename(temporary, path)
+            system.sync_folder(os.path.dirname(path))
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)

@@ -1,0 +1,142 @@
+"""Gives exported tensors their new storages, compacted and cast, and streams the bytes of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptscope.contents.index import NamedTensor
+from ckptscope.dtypes import ITEM_BYTES, VALUES_PER_BYTE
+from ckptscope.saving.placement import Placement
+from ckptscope.saving.results import Remarks
+from ckptscope.sinks import Sink
+from ckptscope.sources import ByteSource, Window
+from ckptscope.tensors import Storage, Tensor
+
+
+class Extract(NamedTuple):
+    """The elements of `view`, in row-major order, as `dtype`."""
+
+    name: str
+    view: Tensor
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.numel * ITEM_BYTES[self.dtype]
+
+    def verbatim(self) -> ByteSource | None:
+        """The source's own bytes, where they need no change."""
+        view, storage = self.view, self.view.storage
+        if not storage or not view.numel or storage.big_endian or view.flags:
+            return None
+        if self.dtype != view.dtype or not view.geometry.contiguous:
+            return None
+        return Window(storage.open(), view.byte_range[0], view.nbytes)
+
+    @property
+    def crc(self) -> int:
+        """The source's CRC where it still holds: a fresh one would hide damage."""
+        storage = self.view.storage
+        return storage.crc if storage and self.nbytes == storage.nbytes and self.verbatim() else 0
+
+    def write(self, sink: Sink, notes: Remarks) -> None:
+        if source := self.verbatim():
+            sink.copy(source)
+            return
+        import numpy as np
+
+        from ckptscope.values.reading import Reader, as_numbers, number_type
+
+        for block in Reader(self.view).blocks():
+            if self.dtype != self.view.dtype or self.view.flags:
+                numbers = as_numbers(block, self.view)
+                with np.errstate(all="ignore"):
+                    # torch narrows through float32, which rounds a few values differently from one step.
+                    narrowed = numbers.astype(np.float32) if ITEM_BYTES[self.dtype] < 4 else numbers
+                    block = narrowed.astype(number_type(self.dtype))
+                    if (np.isfinite(numbers) & ~np.isfinite(block)).any():
+                        notes.add(
+                            f"Overflow: some values are too large for {self.dtype}, and became Inf or NaN", self.name
+                        )
+            sink.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+
+
+def _clusters(tensors: list[NamedTensor]) -> list[tuple[int, int, list[NamedTensor]]]:
+    """Tensors whose ranges overlap, with the first and last element of each group."""
+    found: list[tuple[int, int, list[NamedTensor]]] = []
+    for named in sorted(tensors, key=lambda named: named.tensor.offset):
+        start, end = named.tensor.offset, named.tensor.offset + named.tensor.geometry.span
+        if found and start < found[-1][1]:
+            found[-1][2].append(named)
+            found[-1] = found[-1][0], max(end, found[-1][1]), found[-1][2]
+        else:
+            found.append((start, end, [named]))
+    return found
+
+
+class StoragePlan:
+    """Points `tensors` at new storages. `extracts` says what goes into each."""
+
+    def __init__(
+        self,
+        tensors: list[NamedTensor],
+        new_dtype: Callable[[NamedTensor], str],
+        compact: bool,
+        placement: Placement,
+        changes: Remarks,
+    ) -> None:
+        self.extracts: dict[Storage, Extract] = {}
+        self._placement, self._changes = placement, changes
+        groups: dict[tuple[Storage, str, str], list[NamedTensor]] = {}
+        for named in tensors:
+            tensor = named.tensor
+            if tensor.storage and tensor.numel:
+                groups.setdefault((tensor.storage, tensor.dtype, new_dtype(named)), []).append(named)
+            elif not tensor.recipe or tensor.storage:
+                self._pack([named], new_dtype(named))
+        for (storage, _, dtype), members in groups.items():
+            self._share(storage, members, dtype, compact)
+
+    def _add(self, view: Tensor, members: list[NamedTensor], dtype: str) -> None:
+        old = view.storage or Storage("", view.dtype, 0, None)
+        extract = Extract(members[0].name, view, view.dtype if dtype in VALUES_PER_BYTE else dtype)
+        storage = Storage("", dtype, extract.nbytes, self._placement.tag(old, dtype))
+        storage.present = storage.nbytes
+        self.extracts[storage] = extract
+        for _, tensor in members:
+            tensor.storage, tensor.dtype, tensor.chunks = storage, dtype, ()
+            if tensor.recipe:
+                tensor.recipe = tensor.recipe[0], (storage, *tensor.recipe[1][1:])
+
+    def _pack(self, members: list[NamedTensor], dtype: str) -> None:
+        """Equal views become one contiguous tensor."""
+        view = members[0].tensor.copy()
+        view.flags = None
+        self._add(view, members, dtype)
+        for _, tensor in members:
+            tensor.offset, tensor.geometry = 0, Tensor(dtype, view.shape).geometry
+
+    def _share(self, storage: Storage, members: list[NamedTensor], dtype: str, compact: bool) -> None:
+        old_dtype = "uint8" if dtype in VALUES_PER_BYTE else members[0].tensor.dtype
+        whole = storage.nbytes // ITEM_BYTES[old_dtype]
+        clusters = _clusters(members)
+
+        def has_gaps(group: list[NamedTensor]) -> bool:
+            geometry = group[0].tensor.geometry
+            return geometry.numel < geometry.span and all(t.identity == group[0].tensor.identity for _, t in group)
+
+        used = sum(group[0].tensor.numel if has_gaps(group) else end - start for start, end, group in clusters)
+        is_cut = storage.present < storage.nbytes
+        if not is_cut and (not compact or used >= whole or any(tensor.recipe for _, tensor in members)):
+            self._add(Tensor(old_dtype, (whole,), None, 0, storage), members, dtype)
+            return
+        for start, end, group in clusters:
+            for name, _ in group:
+                self._changes.add("Compacted: only the viewed part of its storage is kept", name)
+            if has_gaps(group):
+                self._pack(group, dtype)
+                continue
+            self._add(Tensor(old_dtype, (end - start,), None, start, storage), group, dtype)
+            for _, tensor in group:
+                tensor.offset -= start

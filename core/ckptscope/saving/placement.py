@@ -1,0 +1,101 @@
+"""Decides the new device of each thing in a checkpoint, and what has to stay on the CPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.places import named_devices
+from ckptscope.contents.weights import is_rng_state
+from ckptscope.devices import canonical, kind_of, parse_target
+from ckptscope.errors import CkptscopeError, UsageError
+from ckptscope.pickles.parallel import Parallel
+from ckptscope.pickles.records import Device
+from ckptscope.tensors import Storage, Tensor
+
+_STEP = re.compile(r"(^|\.)state\..+\.step$")
+_WITH_QUANTIZED = re.compile(r"(^|\.)(scale|zero_point)$|_packed_params")
+_NO_DOUBLES = "MPS has no float64"
+
+
+def is_step_count(name: str, tensor: Tensor) -> bool:
+    return tensor.numel == 1 and bool(_STEP.search(name))
+
+
+def _host_reason(name: str, tensor: Tensor, quantized: bool) -> str:
+    if tensor.dtype == "uint8" and is_rng_state(name, tensor):
+        return "RNG state can only be restored from a CPU tensor"
+    if is_step_count(name, tensor):
+        return "an optimizer's step count is read on the CPU at every step"
+    if quantized and _WITH_QUANTIZED.search(name):
+        return "it belongs with quantized weights, whose kernels exist only for the CPU"
+    return ""
+
+
+class Placement:
+    """`to` is the target of every device that `mapping` does not name; with neither, nothing moves.
+
+    `rebuilding` says that tensors will be made afresh, rather than by the file's own pickle.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, to: str | None, mapping: Mapping[str, str] | None = None, rebuilding: bool = False
+    ) -> None:
+        self._rebuilding = rebuilding
+        self._to = None if to is None else parse_target(to)
+        self._mapping = {old.strip().lower(): parse_target(new) for old, new in (mapping or {}).items()}
+        self.targets = {*self._mapping.values(), *filter(None, [self._to])}
+        self._reasons: dict[Storage, str] = {}
+        if self._mapping:
+            self._check_mapping(named_devices(checkpoint))
+        if self.targets - {"cpu"}:
+            quantized = any(tensor.kind == "quantized" for _, tensor in checkpoint.tensors)
+            for name, tensor in checkpoint.tensors:
+                if tensor.storage and (why := _host_reason(name, tensor, quantized)):
+                    self._reasons[tensor.storage] = why
+                if tensor.recipe and tensor.dtype == "float64" and self.target(tensor.device or "cpu") == "mps":
+                    raise CkptscopeError(f"{name} is a {tensor.kind} tensor, and {_NO_DOUBLES}; choose another device.")
+
+    def _check_mapping(self, present: list[str]) -> None:
+        for old in self._mapping:
+            if not any(old in (device, canonical(device), kind_of(device)) for device in present):
+                raise UsageError(f"The file has nothing on {old!r}; it names {', '.join(present) or 'no device'}.")
+
+    def target(self, device: str) -> str:
+        """Where the user asked for things on `device` to go."""
+        if kind_of(device) == "meta":
+            return device
+        for spelling in (device, canonical(device), kind_of(device)) if self._mapping else ():
+            if spelling in self._mapping:
+                return self._mapping[spelling]
+        return self._to or device
+
+    def held_back(self, storage: Storage, dtype: str | None = None) -> str:
+        """Why a storage ends on the CPU although its target is not the CPU; empty if it does not."""
+        device = storage.device or "cpu"
+        target = self.target(device)
+        if target == "cpu":
+            return ""
+        if target == "mps" and (dtype or storage.dtype) in ("float64", "complex128"):
+            return _NO_DOUBLES
+        if storage.host_only_as_pickled and not self._rebuilding:
+            return storage.host_only_as_pickled
+        return (storage.host_only or self._reasons.get(storage, "")) if device == "cpu" else ""
+
+    def tag(self, storage: Storage, dtype: str | None = None) -> str:
+        """`dtype` is what the storage is being cast to."""
+        return "cpu" if self.held_back(storage, dtype) else self.target(storage.device or "cpu")
+
+    def value(self, device: Device) -> str:
+        target = self.target(device.text)
+        # A generator's state fits one kind of device only.
+        return device.text if device.of_generator and kind_of(target) != kind_of(device.text) else target
+
+    def parallel(self, wrapper: Parallel) -> list[str]:
+        targets = list(dict.fromkeys(map(self.target, wrapper.devices)))
+        if not wrapper.ids:
+            return [kind_of(target) for target in targets]
+        if targets[0] == "cpu":
+            return ["cpu"] if wrapper.kind_text else []
+        return [f"{t}:0" if t == "mps" else t for t in targets if kind_of(t) == kind_of(targets[0])]

@@ -1,0 +1,191 @@
+"""Remap: new device tags, and every other byte copied."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+
+from ckptscope import sources
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.places import other_places, replace_code_literals
+from ckptscope.devices import TAGGABLE, kind_of
+from ckptscope.errors import CkptscopeError, Unreadable, UsageError
+from ckptscope.formats._foreign import SUFFIXES
+from ckptscope.formats._probe import collector_paused, parse_errors
+from ckptscope.jobs import Job
+from ckptscope.pickles.inert import Document
+from ckptscope.pickles.parallel import parallel_wrappers
+from ckptscope.pickles.retag import retag
+from ckptscope.saving.atomic import atomic_file, atomic_folder, local_destination
+from ckptscope.saving.placement import Placement
+from ckptscope.saving.results import Move, Remarks, SaveResult, require_whole, what_stays
+from ckptscope.saving.verify import check_remapped
+from ckptscope.sinks import Sink
+from ckptscope.tensors import Storage
+
+_LARGEST_COMPANION = 256 << 20
+
+
+class Retagger:
+    """The `Editor` that formats call while they rewrite."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, job: Job) -> None:
+        self._placement, self._job = placement, job
+        self._owners = {id(document): each for each in checkpoint.family() for document in each.documents}
+
+    def tag(self, storage: Storage) -> str:
+        return self._placement.tag(storage)
+
+    def code(self, source: bytes) -> bytes:
+        return replace_code_literals(source, self._placement.target)
+
+    def _moves(self, document: Document) -> bool:
+        builder, placement = document.builder, self._placement
+        return (
+            any(placement.tag(storage) != storage.device for storage in builder.storages.values())
+            or any(placement.value(device) != device.text for device in builder.devices)
+            or any(placement.parallel(wrapper) != wrapper.devices for wrapper in parallel_wrappers(builder))
+            or any(path.startswith("torch.cuda.") for path in builder.globals)
+        )
+
+    def blob(self, inner: Checkpoint) -> bytes:
+        if inner.rewrite is None:
+            raise CkptscopeError(inner.no_remap)
+        sink = Sink()
+        inner.rewrite(self, sink)
+        return bytes(sink.buffer)
+
+    def pickle(self, document: Document) -> bytes:
+        self._job.check()
+        owner, blobs = self._owners[id(document)], {}
+        for data in document.byte_strings():
+            if (inner := owner.blobs.get(data)) and inner.rewrite and data not in blobs:
+                blobs[data] = self.blob(inner)
+        if not blobs and not self._moves(document):
+            return document.data
+        with parse_errors():
+            return retag(document, self._placement, blobs, self._job)
+
+
+def _moves(checkpoint: Checkpoint, placement: Placement) -> tuple[Move, ...]:
+    storages, nbytes, places = (Counter[tuple[str, str]]() for _ in range(3))
+    for storage in (s for each in checkpoint.family() for s in each.storages):
+        if storage.device:
+            route = storage.device, placement.tag(storage)
+            storages[route] += 1
+            nbytes[route] += storage.nbytes
+    for place in other_places(checkpoint):
+        if place.kind not in ("generator", "class"):
+            places[place.device, placement.target(place.device)] += 1
+    return tuple(Move(*route, storages[route], nbytes[route], places[route]) for route in sorted(storages | places))
+
+
+def _notes(checkpoint: Checkpoint, placement: Placement) -> Remarks:
+    notes = Remarks()
+    for name, text in checkpoint.index.device_like_strings:
+        if placement.target(text) != text:
+            notes.add(f"Left as it is, being your own string: {text!r}", name)
+    for place in other_places(checkpoint):
+        if place.kind == "generator" and kind_of(placement.target(place.device)) != kind_of(place.device):
+            notes.add(f"A torch.Generator stays on {place.device}, since its state fits no other device", place.where)
+    for name, tensor in checkpoint.tensors:
+        if tensor.kind == "meta":
+            notes.add("Meta tensors have no data, and stay on meta", name)
+    for target in placement.targets:
+        if kind_of(target) not in TAGGABLE:
+            notes.add(f"{kind_of(target)!r} is not built into torch; the copy loads only where that backend is present")
+    if "cpu" in placement.targets:
+        for name in checkpoint.index.capturable:
+            notes.add("An optimizer has capturable=True; set it to False before a step on the CPU", name)
+        for name, source in checkpoint.code.items():
+            if b"torch.cuda(" in source:
+                notes.add("The code calls .cuda(), which no remap can change; script the model again without it", name)
+    for problem in checkpoint.problems:
+        if problem.code == "repacked" and checkpoint.format != "bundle":
+            notes.add("The source was repacked; the copy is a plain checkpoint, as torch writes it")
+    return notes
+
+
+def _estimate(checkpoint: Checkpoint) -> int:
+    """A little over the size of the copy, in which compressed storages are stored."""
+    family = list(checkpoint.family())
+    parts = sum(s.nbytes + 256 for each in family for s in each.storages)
+    return max(checkpoint.size, parts + sum(len(document.data) for document in checkpoint.documents))
+
+
+def _write(checkpoint: Checkpoint, placement: Placement, path: str, force: bool, verify: bool, job: Job) -> int:
+    assert checkpoint.rewrite
+    with atomic_file(path, _estimate(checkpoint), force, job) as pending:
+        job.begin(f"Writing {os.path.basename(path)}", _estimate(checkpoint))
+        checkpoint.rewrite(Retagger(checkpoint, placement, job), pending.sink)
+        job.begin("Checking the copy")
+        check_remapped(checkpoint, pending.synced(), placement, verify, job)
+        checkpoint.check_unchanged()
+        return pending.sink.position
+
+
+def _write_folder(
+    checkpoint: Checkpoint, placement: Placement, path: str, force: bool, verify: bool, job: Job, notes: Remarks
+) -> int:
+    carried = {}
+    for name, location in checkpoint.companions.items():
+        try:
+            source = sources.open_source(location)
+        except Unreadable:
+            source = None
+        if source and (
+            name.endswith(".json") or source.size < (1 << 20 if name.endswith(SUFFIXES) else _LARGEST_COMPANION)
+        ):
+            carried[name] = source
+        else:
+            notes.add("Not copied, being a folder or other weights", name)
+    size = 0
+    with atomic_folder(path, [*checkpoint.members, *carried], _estimate(checkpoint), force) as folder:
+        for name, shard in checkpoint.members.items():
+            os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+            size += _write(shard, placement, os.path.join(folder, name), False, verify, job)
+        for name, source in carried.items():
+            with atomic_file(os.path.join(folder, name), source.size, False, job) as pending:
+                pending.sink.copy(source)
+                size += pending.synced().size
+        checkpoint.check_unchanged()
+    return size
+
+
+def remap(
+    checkpoint: Checkpoint,
+    destination: str | os.PathLike[str] | None,
+    to: str | None,
+    mapping: Mapping[str, str] | None,
+    job: Job,
+    *,
+    force: bool = False,
+    verify: bool = False,
+) -> SaveResult:
+    """With no `destination`, only says what would happen."""
+    if to is None and not mapping:
+        raise UsageError("Say where the tensors should go, with --to DEVICE or --map OLD=NEW.")
+    placement = Placement(checkpoint, to, None if checkpoint.no_remap else mapping)
+    if refusal := checkpoint.why_not_remappable():
+        raise CkptscopeError(refusal)
+    require_whole(checkpoint)
+    notes, path, size = _notes(checkpoint, placement), "", _estimate(checkpoint)
+    if destination is not None:
+        path = local_destination(destination)
+        if path.endswith(".safetensors"):
+            raise UsageError("A remap keeps torch's format, which that name would hide; use `export` for safetensors.")
+        with collector_paused():
+            if checkpoint.rewrite:
+                size = _write(checkpoint, placement, path, force, verify, job)
+            else:
+                size = _write_folder(checkpoint, placement, path, force, verify, job, notes)
+    return SaveResult(
+        destination=path,
+        format=checkpoint.format,
+        size=size,
+        tensors=len(checkpoint.tensors),
+        moves=_moves(checkpoint, placement),
+        stayed=what_stays(checkpoint, placement),
+        notes=notes.frozen(),
+    )

@@ -1,0 +1,44 @@
+"""Strips or adds a prefix on a state dict's keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptscope.errors import CkptscopeError
+from ckptscope.pickles.records import Ordered
+
+
+def dotted_prefix(prefix: str, names: list[str]) -> str:
+    """`module` means `module.` when keys start with that."""
+    return f"{prefix}." if prefix and any(name.startswith(f"{prefix}.") for name in names) else prefix
+
+
+def _rename_metadata(metadata: dict[Any, Any], strip: str, add: str) -> Ordered:
+    """`_metadata` is keyed by module path. A wrapper's own entry gives way to that of the module inside."""
+    renamed = Ordered()
+    inside = [path for path in metadata if isinstance(path, str) and f"{path}.".startswith(strip)]
+    outside = [path for path in metadata if isinstance(path, str) and not strip.startswith(f"{path}.")]
+    for path in [*outside, *inside]:
+        module = f"{path}.".removeprefix(strip).removesuffix(".")
+        renamed[(add + module) if module else add.removesuffix(".")] = metadata[path]
+    return renamed
+
+
+def rename_keys(state: dict[Any, Any], strip: str, add: str) -> dict[str, str]:
+    """Renames in place, and returns the new name of each key that changed."""
+    new_names = {key: add + key.removeprefix(strip) for key in state if isinstance(key, str)}
+    items, owners = list(state.items()), dict[Any, Any]()
+    for key, _ in items:
+        new = new_names.get(key, key)
+        if owners.setdefault(new, key) is not key or (key and new == ""):
+            raise CkptscopeError(
+                f"Renaming would make {key!r} collide with {owners[new]!r}; select one of the two parts first."
+                if new
+                else f"Stripping {strip!r} would leave {key!r} with no name; give a shorter prefix."
+            )
+    state.clear()
+    state.update((new_names.get(key, key), value) for key, value in items)
+    attributes = getattr(state, "state", None)
+    if isinstance(attributes, dict) and isinstance(attributes.get("_metadata"), dict):
+        attributes["_metadata"] = _rename_metadata(attributes["_metadata"], strip, add)
+    return {old: new for old, new in new_names.items() if old != new}

@@ -1,0 +1,44 @@
+"""The options of an export."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, fields, replace
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """They combine. `docs/troubleshooting.md` describes each."""
+
+    to: str | None = None
+    select: str = ""
+    strip_prefix: str = ""
+    add_prefix: str = ""
+    drop_optimizer: bool = False
+    state_dict: bool = False
+    portable: bool = False
+    salvage: bool = False
+    dtype: str | None = None
+    compact: bool = True
+
+    def merged(self, other: Repairs) -> Repairs:
+        """These repairs, with whatever `other` sets and they do not."""
+        unset = [field.name for field in fields(self) if getattr(self, field.name) == field.default]
+        return replace(self, **{name: getattr(other, name) for name in unset})
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A way to cure findings. A remap is enough unless `needs_export`."""
+
+    label: str
+    repairs: Repairs
+    needs_export: bool = True
+
+    def command_line(self, source: str) -> str:
+        words = ["ckptscope", "export" if self.needs_export else "remap", source, "fixed.pth"]
+        for field in fields(self.repairs):
+            if (value := getattr(self.repairs, field.name)) != field.default:
+                flag = f"--{'no-' * (value is False)}{field.name.replace('_', '-')}"
+                words += [flag] if isinstance(value, bool) else [flag, value]
+        return shlex.join(words)

@@ -1,0 +1,45 @@
+"""Lays out and writes a safetensors file, one tensor at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+
+from ckptscope.contents.index import NamedTensor
+from ckptscope.contents.weights import ties
+from ckptscope.dtypes import ITEM_BYTES, SAFETENSORS_NAME
+from ckptscope.errors import CkptscopeError
+from ckptscope.saving.extracts import Extract
+from ckptscope.saving.results import Remarks
+from ckptscope.sinks import Sink
+
+
+class SafetensorsLayout:
+    def __init__(self, tensors: list[NamedTensor], new_dtype: Callable[[NamedTensor], str], changes: Remarks) -> None:
+        self.extracts = [Extract(named.name, named.tensor, new_dtype(named)) for named in tensors]
+        # Widest first, so that every tensor is aligned.
+        self.extracts.sort(key=lambda extract: -ITEM_BYTES[extract.dtype])
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        position = 0
+        for extract in self.extracts:
+            name, tensor, dtype = extract
+            if tensor.recipe or dtype not in SAFETENSORS_NAME:
+                what = tensor.kind if tensor.recipe else dtype
+                raise CkptscopeError(f"safetensors cannot hold {name}, a {what} tensor; save a .pth instead.")
+            if name in header or not name.isprintable():
+                raise CkptscopeError(f"{name!r} cannot be a name in safetensors, or is taken; save a .pth instead.")
+            shape = [*tensor.shape[:-1], 2 * sum(tensor.shape[-1:])] if dtype.endswith("_x2") else tensor.shape
+            offsets = [position, position := position + extract.nbytes]
+            header[name] = {"dtype": SAFETENSORS_NAME[dtype], "shape": shape, "data_offsets": offsets}
+        for names in ties(tensors):
+            for name in names:
+                changes.add("safetensors has no ties, so each of these tied names has its own copy", name)
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = len(text).to_bytes(8, "little") + text
+        self.size = len(self._header) + position
+
+    def write(self, sink: Sink, notes: Remarks) -> None:
+        sink.write(self._header)
+        for extract in self.extracts:
+            extract.write(sink, notes)

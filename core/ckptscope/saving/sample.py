@@ -1,0 +1,53 @@
+"""The checkpoint behind "Try a sample": a small transformer, saved as if from a GPU."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from ckptscope.jobs import Job
+from ckptscope.pickles.records import Ordered
+from ckptscope.saving.atomic import atomic_file
+from ckptscope.saving.extracts import Extract
+from ckptscope.saving.results import Remarks
+from ckptscope.saving.torch_writer import TorchLayout
+from ckptscope.sources import MemorySource
+from ckptscope.tensors import Offsets, Storage, Tensor
+
+_WIDTH, _LAYERS, _WORDS = 768, 10, 8192
+
+
+def _shapes() -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (_WORDS, _WIDTH)}
+    linears = {"attention.qkv": (3, 1), "attention.out": (1, 1), "mlp.up": (4, 1), "mlp.down": (1, 4)}
+    for layer in range(_LAYERS):
+        shapes[f"blocks.{layer}.norm.weight"] = (_WIDTH,)
+        for name, (outputs, inputs) in linears.items():
+            shapes[f"blocks.{layer}.{name}.weight"] = (outputs * _WIDTH, inputs * _WIDTH)
+            shapes[f"blocks.{layer}.{name}.bias"] = (outputs * _WIDTH,)
+    return {**shapes, "head.weight": (_WORDS, _WIDTH)}
+
+
+def make_sample(job: Job) -> str:
+    """Writes about 320 MiB to the user's cache folder, and returns the path."""
+    folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptscope")
+    path = os.path.join(folder, "sample-cuda.pth")
+    if os.path.exists(path):
+        return path
+    shapes = _shapes()
+    noise = np.random.default_rng(0).standard_normal(_WORDS * _WIDTH + len(shapes), np.float32) * np.float32(0.02)
+    pool = Storage("", "float32", noise.nbytes, "cpu")
+    Offsets(MemorySource(noise.tobytes())).place(pool, 0)
+    weights, extracts = Ordered(), {}
+    for number, (name, shape) in enumerate(shapes.items()):
+        extract = Extract(name, Tensor("float32", shape, None, number, pool), "float32")
+        storage = Storage("", "float32", extract.nbytes, "cuda:0")
+        weights[name], extracts[storage] = Tensor("float32", shape, None, 0, storage), extract
+    layout = TorchLayout({"state_dict": weights, "epoch": 12, "best_loss": 2.31}, extracts)
+    os.makedirs(folder, exist_ok=True)
+    with atomic_file(path, layout.size, True, job) as pending:
+        job.begin("Writing the sample", layout.size)
+        layout.write(pending.sink, Remarks())
+        pending.synced().close()
+    return path

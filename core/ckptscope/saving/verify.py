@@ -1,0 +1,113 @@
+"""Reads a new file's index again before it takes its name, and its data when asked to."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.places import code_literals
+from ckptscope.errors import CkptscopeError, Unreadable
+from ckptscope.formats._probe import Probe, collector_paused, parse_errors
+from ckptscope.jobs import Job
+from ckptscope.pickles.parallel import parallel_wrappers
+from ckptscope.saving.placement import Placement
+from ckptscope.sources import ByteSource
+from ckptscope.tensors import Storage
+
+
+def _failed(what: str) -> CkptscopeError:
+    return CkptscopeError(f"The copy failed its check ({what}), so nothing was changed; please report this file.")
+
+
+def _reopen(copy: ByteSource, job: Job) -> Checkpoint:
+    try:
+        with collector_paused(), parse_errors():
+            return Probe("the copy", copy, job, depth=0).identify()
+    except Unreadable as error:
+        raise _failed(str(error)) from None
+
+
+def _crc_of(source: ByteSource, job: Job) -> int:
+    crc = 0
+    for chunk in source.chunks():
+        crc = zlib.crc32(chunk, crc)
+        job.advance(len(chunk))
+    return crc
+
+
+def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Storage], list[str]]:
+    """The storages, and the names of other records, whose bytes do not match a CRC that was recorded."""
+
+    def fails(open_source: Callable[[], ByteSource], crc: int) -> bool:
+        try:
+            return bool(crc) and _crc_of(open_source(), job) != crc
+        except Unreadable:
+            return True
+
+    family = list(checkpoint.family())
+    storages = [storage for each in family for storage in each.storages if storage.crc]
+    job.begin("Checking CRCs", sum(storage.nbytes for storage in storages))
+    records = [name for each in family for name, (crc, opener) in each.summed.items() if fails(opener, crc)]
+    return {storage for storage in storages if fails(storage.open, storage.crc)}, records
+
+
+def _check_layout(copy: Checkpoint) -> None:
+    """Every storage is whole and where the index says, and a zip's are stored and aligned."""
+    if copy.problems and copy.format not in ("bundle", "safetensors"):
+        raise _failed(copy.problems[0].message)
+    for storage in copy.storages:
+        if storage.present != storage.nbytes:
+            raise _failed(f"storage {storage.key} is short")
+        if storage.nbytes and storage.open().descriptor() is None:
+            raise _failed(f"storage {storage.key} is compressed")
+
+
+def _facts(checkpoint: Checkpoint, placement: Placement | None) -> Iterator[Any]:
+    """What must agree between a source, once placed, and its copy. Blobs are compared apart."""
+    yield checkpoint.format, len(checkpoint.members)
+    for storage in checkpoint.storages:
+        tag = placement.tag(storage) if placement and storage.device else storage.device
+        yield storage.key, storage.dtype, storage.nbytes, tag
+    for document in checkpoint.documents:
+        for device in document.builder.devices:
+            yield placement.value(device) if placement else device.text
+        for wrapper in parallel_wrappers(document.builder):
+            yield placement.parallel(wrapper) if placement else wrapper.devices
+    for source in checkpoint.code.values():
+        yield [placement.target(device) if placement else device for device in code_literals(source)]
+    for member in checkpoint.members.values():
+        yield from _facts(member, placement)
+    # Blobs that differed only in their tags are one blob afterwards.
+    yield {repr(list(_facts(blob, placement))) for blob in checkpoint.blobs.values()}
+
+
+def _same_bytes(first: ByteSource, second: ByteSource, job: Job) -> bool:
+    for ours, theirs in zip(first.chunks(), second.chunks(), strict=True):
+        job.advance(len(ours))
+        if ours != theirs:
+            return False
+    return True
+
+
+def check_exported(written: ByteSource, job: Job) -> None:
+    _check_layout(_reopen(written, job))
+    written.close()
+
+
+def check_remapped(source: Checkpoint, written: ByteSource, placement: Placement, data: bool, job: Job) -> None:
+    copy = _reopen(written, job)
+    _check_layout(copy)
+    for wanted, found in zip(_facts(source, placement), _facts(copy, None), strict=False):
+        if wanted != found:
+            raise _failed(f"expected {str(wanted)[:80]}, found {str(found)[:80]}")
+    if data:
+        if any(failed_crcs(source, job)):
+            raise CkptscopeError("The source fails its own CRCs, so nothing was saved; run `ckptscope check --verify`.")
+        job.begin("Comparing the data", sum(storage.nbytes for each in source.family() for storage in each.storages))
+        for old_part, new_part in zip(source.family(), copy.family(), strict=False):
+            for old, new in zip(old_part.storages, new_part.storages, strict=False):
+                if old.nbytes and old.key == new.key and not _same_bytes(old.open(), new.open(), job):
+                    raise _failed(f"storage {old.key} differs from the source")
+    written.close()

@@ -1,0 +1,140 @@
+"""A service in another process, reached over that process's standard input and output."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import json
+import queue
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ckptscope import codec
+from ckptscope.errors import Cancelled, Disconnected
+from ckptscope.jobs import Job
+from ckptscope.service import wire
+from ckptscope.service.launch import PING_SECONDS, PROTOCOL_VERSION, Launched
+from ckptscope.service.requests import Request
+
+R = TypeVar("R")
+_POLL_SECONDS = 0.05
+_INSTALL = (
+    "Install it there with `pip install .` in a clone of ckptscope, and set the remote command to its full "
+    "path, such as ~/venv/bin/ckptscope serve."
+)
+
+
+class ProcessService:
+    """`on_lost` is called, from a background thread, if a working connection ends by itself."""
+
+    def __init__(self, launched: Launched) -> None:
+        self._process, self.host = launched
+        self.on_lost: Callable[[str], None] | None = None
+        self._numbers = itertools.count(1)
+        self._inboxes: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._writing = threading.Lock()
+        self._greeted, self._ended = threading.Event(), threading.Event()
+        self._closing, self._failure = False, ""
+        self._said: collections.deque[str] = collections.deque(maxlen=20)
+        tasks = [self._collect_errors, self._listen] + [self._ping] * bool(self.host)
+        self._threads = [threading.Thread(target=task, daemon=True) for task in tasks]
+        for thread in self._threads:
+            thread.start()
+
+    def _send(self, **fields: Any) -> None:
+        assert self._process.stdin
+        with self._writing, contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(wire.line(**fields))
+            self._process.stdin.flush()
+
+    def _collect_errors(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            self._said.extend(line.decode(errors="replace").strip() for line in lines)
+
+    def _ping(self) -> None:
+        """Lets the server notice a connection that died without closing."""
+        while not self._ended.wait(PING_SECONDS):
+            self._send(ping=True)
+
+    def _greet(self, line: bytes) -> None:
+        # A login script may print first.
+        with contextlib.suppress(ValueError):
+            hello = json.loads(line[line.index(b'{"ckptscope"') :])
+            if hello.get("protocol") == PROTOCOL_VERSION:
+                self._greeted.set()
+            else:
+                self._failure = f"{self.host} has ckptscope {hello['ckptscope']}, which speaks another protocol; install this version there."
+                self._process.terminate()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if not self._greeted.is_set():
+                    self._greet(line)
+                    continue
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    message = json.loads(line)
+                    self._inboxes[message["id"]].put(message)
+        status = self._process.wait()
+        self._threads[0].join(1)
+        self._failure = self._failure or self._explain(status)
+        self._ended.set()
+        if self.on_lost and self._greeted.is_set() and not self._closing:
+            self.on_lost(self._failure)
+
+    def _explain(self, status: int) -> str:
+        said = next((line for line in reversed(self._said) if line), f"exit status {status}")
+        if not self.host:
+            return f"ckptscope's background process stopped ({said}); no file was damaged. Open the file again."
+        if self._greeted.is_set():
+            return f"The connection to {self.host} was lost. Its jobs were stopped, and no file was damaged; connect again."
+        if status == 127 or "No module named" in said:
+            return f"{self.host} has no ckptscope ({said}). {_INSTALL}"
+        return f"Cannot start ckptscope on {self.host} ({said}); check that `ssh {self.host}` works, and the remote command."
+
+    def call(self, request: Request[R], job: Job) -> R:
+        number, told = next(self._numbers), False
+        inbox = self._inboxes[number] = queue.SimpleQueue()
+        try:
+            self._send(id=number, request=wire.tagged(request))
+            while True:
+                if job.token.cancelled and not told:
+                    if not self._greeted.is_set():
+                        raise Cancelled
+                    self._send(cancel=number)
+                    told = True
+                try:
+                    message = inbox.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    if self._closing:
+                        raise Cancelled from None
+                    if self._ended.is_set() and inbox.empty():
+                        raise Disconnected(self._failure) from None
+                    continue
+                if "error" in message:
+                    raise wire.read_error(message["error"])
+                if "result" in message:
+                    result: R = codec.decode(request.result_type(), message["result"])
+                    return result
+                if event := wire.read_event(message["event"]):
+                    job.emit(event)
+        finally:
+            del self._inboxes[number]
+
+    def close(self) -> None:
+        self._closing = True
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(3 if self._greeted.is_set() or not self.host else 0)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        for thread in self._threads:
+            thread.join(1)

@@ -1,0 +1,50 @@
+"""Starts `ckptscope serve`, here or through the user's ssh. Light, so that it can run before Qt is imported."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import sys
+from typing import NamedTuple
+
+from ckptscope import system
+from ckptscope.errors import CkptscopeError, UsageError, reason
+
+PROTOCOL_VERSION = 1
+PING_SECONDS, SILENCE_SECONDS = 5, 60
+REMOTE_COMMAND = "ckptscope serve"
+
+
+class Launched(NamedTuple):
+    """`host` is empty for this machine."""
+
+    process: subprocess.Popen[bytes]
+    host: str
+
+
+def _start(command: list[str], host: str, environment: dict[str, str] | None) -> Launched:
+    pipe = subprocess.PIPE
+    try:
+        return Launched(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment), host)
+    except OSError as error:
+        raise CkptscopeError(f"Cannot run {command[0]} ({reason(error)}); install it, or correct its path.") from None
+
+
+def launch_local() -> Launched:
+    """A process of its own keeps parsing from stalling the window, and a crash from closing it."""
+    # -P keeps the current folder, which may hold a user's `random.py`, off the import path.
+    program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "ckptscope"]
+    return _start([*program, "serve"], "", None)
+
+
+def launch_remote(host: str, command: str = REMOTE_COMMAND, ssh: str = "ssh") -> Launched:
+    """`host` is whatever ssh takes. `command` is run by the remote shell."""
+    host = host.strip()
+    if not host or host.startswith("-") or any(character.isspace() for character in host):
+        raise UsageError("Write the host as ssh takes it: an alias, user@host or ssh://user@host:port.")
+    try:
+        program = shlex.split(ssh) or ["ssh"]
+    except ValueError as error:
+        raise UsageError(f"The ssh command cannot be split into words ({error}); check its quotes.") from None
+    options = ["-T", "-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=3", "-o", "ConnectTimeout=20"]
+    return _start([*program, *options, "--", host, command.strip() or REMOTE_COMMAND], host, system.child_environment())

@@ -1,0 +1,212 @@
+"""The service that does the work, in this process. Heavy modules are imported by the request that needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from typing import Any, NamedTuple, TypeVar
+
+from ckptscope import sources
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.places import named_devices
+from ckptscope.contents.summary import summarise
+from ckptscope.contents.tree import Order, Tree
+from ckptscope.contents.weights import find_parts, weights_name
+from ckptscope.errors import Cancelled, CkptscopeError, reason
+from ckptscope.formats import open_checkpoint
+from ckptscope.formats._probe import collector_paused
+from ckptscope.jobs import Job
+from ckptscope.loading.results import Machine
+from ckptscope.service import requests
+from ckptscope.tensors import Tensor
+
+R = TypeVar("R")
+_FIRST_ROWS = 40
+_MOST_ENTRIES = 5000
+
+
+class _File(NamedTuple):
+    checkpoint: Checkpoint
+    tree: Tree
+
+
+class LocalService:
+    def __init__(self) -> None:
+        self._files: dict[int, _File] = {}
+        self._handles = itertools.count(1)
+        self._machines: dict[str | None, Machine] = {}
+        self._probing = threading.Lock()
+        self._jobs: set[Job] = set()
+
+    def call(self, request: requests.Request[R], job: Job) -> R:
+        self._jobs.add(job)
+        try:
+            result: R = self._answer(request, job)
+        finally:
+            self._jobs.discard(job)
+        return result
+
+    def close(self) -> None:
+        for job in list(self._jobs):
+            job.token.cancel()
+        self._files.clear()
+
+    def _file(self, handle: int) -> _File:
+        if handle not in self._files:
+            raise Cancelled("That file has been closed.")
+        return self._files[handle]
+
+    def _tensor(self, handle: int, row: int) -> Tensor:
+        checkpoint, tree = self._file(handle)
+        checkpoint.check_unchanged()
+        if (tensor := tree.nodes[row].tensor) is None:
+            raise CkptscopeError("That row is not a tensor; select one in the tree.")
+        return tensor
+
+    def _machine(self, python: str | None, job: Job, fresh: bool = False) -> Machine:
+        from ckptscope.loading.machine import probe_machine
+
+        with self._probing:
+            if fresh or python not in self._machines:
+                self._machines[python] = probe_machine(python, job)
+            return self._machines[python]
+
+    @functools.singledispatchmethod
+    def _answer(self, request: Any, job: Job) -> Any:
+        raise NotImplementedError(type(request).__name__)
+
+    @_answer.register
+    def _open(self, request: requests.Open, job: Job) -> Any:
+        with collector_paused():
+            checkpoint = open_checkpoint(request.location, job, alone=request.alone)
+            tree, handle = Tree(checkpoint), next(self._handles)
+        job.check()
+        self._files[handle] = _File(checkpoint, tree)
+        parts = find_parts(checkpoint)
+        return requests.Opened(
+            handle=handle,
+            summary=summarise(checkpoint),
+            reopen=sources.redact(sources.normalise(request.location)),
+            folder=sources.parent(checkpoint.location) if checkpoint.files else os.path.expanduser("~"),
+            named_devices=tuple(named_devices(checkpoint)),
+            no_remap=checkpoint.why_not_remappable(),
+            weights=weights_name(checkpoint),
+            parts=tuple(part.name for part in parts[:50] if part.name and part.role in ("model", "EMA")),
+            has_optimizer=any(part.role == "optimizer" for part in parts),
+            view=tree.view(Order(), (), (), _FIRST_ROWS),
+        )
+
+    @_answer.register
+    def _close(self, request: requests.Close, job: Job) -> Any:
+        # A job may still be reading, so the descriptors close only when the last reference goes.
+        return self._files.pop(request.handle, None) is not None
+
+    @_answer.register
+    def _show_tree(self, request: requests.ShowTree, job: Job) -> Any:
+        return self._file(request.handle).tree.view(request.order, request.expanded, request.reveal, request.rows)
+
+    @_answer.register
+    def _list_rows(self, request: requests.ListRows, job: Job) -> Any:
+        return self._file(request.handle).tree.page(request.parent, request.order, request.offset)
+
+    @_answer.register
+    def _list_folder(self, request: requests.ListFolder, job: Job) -> Any:
+        path, found = sources.normalise(request.path or "~"), []
+        try:
+            with os.scandir(path) as listing:
+                for entry in itertools.islice(listing, _MOST_ENTRIES):
+                    with contextlib.suppress(OSError):
+                        found.append(requests.Entry(entry.name, entry.is_dir(), entry.stat().st_size))
+        except OSError as error:
+            raise CkptscopeError(f"Cannot list {path} ({reason(error)}); choose another folder.") from None
+        found.sort(key=lambda entry: (not entry.is_folder, entry.name.lower()))
+        return requests.Listing(path, os.path.dirname(path), tuple(found))
+
+    @_answer.register
+    def _list_devices(self, request: requests.ListDevices, job: Job) -> Any:
+        return self._machine(request.python, job, fresh=request.fresh)
+
+    @_answer.register
+    def _list_strategies(self, request: requests.ListStrategies, job: Job) -> Any:
+        from ckptscope.loading.plan import LoadPlan
+        from ckptscope.strategies import all_strategies
+
+        plan = LoadPlan(self._file(request.handle).checkpoint, request.options)
+        return tuple(requests.StrategyInfo(c.name, c.title, c.obstacle) for c in map(plan.candidate, all_strategies()))
+
+    @_answer.register
+    def _make_sample(self, request: requests.MakeSample, job: Job) -> Any:
+        from ckptscope.saving.sample import make_sample
+
+        return make_sample(job)
+
+    @_answer.register
+    def _check(self, request: requests.Check, job: Job) -> Any:
+        from ckptscope.findings.report import check
+
+        options = request.options
+        return check(self._file(request.handle).checkpoint, options, lambda: self._machine(options.python, job), job)
+
+    @_answer.register
+    def _remap(self, request: requests.Remap, job: Job) -> Any:
+        from ckptscope.saving.remap import remap
+
+        checkpoint = self._file(request.handle).checkpoint
+        return remap(
+            checkpoint,
+            request.destination,
+            request.to,
+            request.mapping,
+            job,
+            force=request.force,
+            verify=request.verify,
+        )
+
+    @_answer.register
+    def _export(self, request: requests.Export, job: Job) -> Any:
+        from ckptscope.saving.export import export
+
+        checkpoint = self._file(request.handle).checkpoint
+        return export(
+            checkpoint,
+            request.destination,
+            request.repairs,
+            job,
+            force=request.force,
+            as_safetensors=request.as_safetensors,
+        )
+
+    @_answer.register
+    def _compare(self, request: requests.Compare, job: Job) -> Any:
+        from ckptscope.loading.compare import compare
+
+        return compare(self._file(request.handle).checkpoint, request.options, job)
+
+    @_answer.register
+    def _predict(self, request: requests.Predict, job: Job) -> Any:
+        from ckptscope.loading.predict import predict
+
+        options = request.options
+        return predict(self._file(request.handle).checkpoint, options, lambda: self._machine(options.python, job), job)
+
+    @_answer.register
+    def _measure(self, request: requests.Measure, job: Job) -> Any:
+        from ckptscope.values.statistics import statistics
+
+        return statistics(self._tensor(request.handle, request.row), job)
+
+    @_answer.register
+    def _read_slice(self, request: requests.ReadSlice, job: Job) -> Any:
+        from ckptscope.values.statistics import read_slice
+
+        return read_slice(self._tensor(request.handle, request.row), request.expression)
+
+    @_answer.register
+    def _compare_files(self, request: requests.CompareFiles, job: Job) -> Any:
+        from ckptscope.values.diff import diff
+
+        with open_checkpoint(request.other, job) as other:
+            return diff(self._file(request.handle).checkpoint, other, job)

@@ -1,0 +1,183 @@
+"""What can be asked of a service. An open file is a handle, and a location is a string."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from ckptscope.contents.summary import Summary
+from ckptscope.contents.tree import Order, Page, View
+from ckptscope.findings.model import CheckOptions, Report
+from ckptscope.jobs import Job
+from ckptscope.loading.results import Comparison, LoadOptions, Machine
+from ckptscope.saving.repairs import Repairs
+from ckptscope.saving.results import SaveResult
+from ckptscope.values.results import Diff, Slice, Statistics
+
+R = TypeVar("R")
+
+
+class Request(Generic[R]):
+    """`R` is the type of the answer."""
+
+    @classmethod
+    def result_type(cls) -> Any:
+        return typing.get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+class Service(Protocol):
+    def call(self, request: Request[R], job: Job) -> R:
+        """Blocks, so never call it on the GUI thread. Safe from several threads at once."""
+
+    def close(self) -> None:
+        """Ends every job and process."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """`reopen` is the location to remember, without credentials. `folder` is where a copy would go."""
+
+    handle: int
+    summary: Summary
+    reopen: str
+    folder: str
+    named_devices: tuple[str, ...]
+    no_remap: str
+    weights: str
+    parts: tuple[str, ...]
+    has_optimizer: bool
+    view: View
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    is_folder: bool
+    size: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    path: str
+    parent: str
+    entries: tuple[Entry, ...]
+
+
+@dataclass(frozen=True)
+class StrategyInfo:
+    name: str
+    title: str
+    obstacle: str
+
+
+@dataclass(frozen=True)
+class Open(Request[Opened]):
+    location: str
+    alone: bool = False
+
+
+@dataclass(frozen=True)
+class Close(Request[bool]):
+    handle: int
+
+
+@dataclass(frozen=True)
+class ShowTree(Request[View]):
+    """With no `rows`, as much as can be shown is expanded."""
+
+    handle: int
+    order: Order
+    expanded: tuple[int, ...] = ()
+    reveal: tuple[str, ...] = ()
+    rows: int | None = 0
+
+
+@dataclass(frozen=True)
+class ListRows(Request[Page]):
+    handle: int
+    order: Order
+    parent: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class ListFolder(Request[Listing]):
+    path: str
+
+
+@dataclass(frozen=True)
+class ListDevices(Request[Machine]):
+    python: str | None = None
+    fresh: bool = False
+
+
+@dataclass(frozen=True)
+class ListStrategies(Request[tuple[StrategyInfo, ...]]):
+    handle: int
+    options: LoadOptions
+
+
+@dataclass(frozen=True)
+class MakeSample(Request[str]):
+    pass
+
+
+@dataclass(frozen=True)
+class Check(Request[Report]):
+    handle: int
+    options: CheckOptions
+
+
+@dataclass(frozen=True)
+class Remap(Request[SaveResult]):
+    """With no `destination`, a preview."""
+
+    handle: int
+    destination: str | None
+    to: str | None
+    mapping: dict[str, str] | None = None
+    force: bool = False
+    verify: bool = False
+
+
+@dataclass(frozen=True)
+class Export(Request[SaveResult]):
+    """With no `destination`, a preview."""
+
+    handle: int
+    destination: str | None
+    repairs: Repairs
+    force: bool = False
+    as_safetensors: bool = False
+
+
+@dataclass(frozen=True)
+class Compare(Request[Comparison]):
+    handle: int
+    options: LoadOptions
+
+
+@dataclass(frozen=True)
+class Predict(Request[Comparison]):
+    handle: int
+    options: LoadOptions
+
+
+@dataclass(frozen=True)
+class Measure(Request[Statistics]):
+    handle: int
+    row: int
+
+
+@dataclass(frozen=True)
+class ReadSlice(Request[Slice]):
+    handle: int
+    row: int
+    expression: str = ""
+
+
+@dataclass(frozen=True)
+class CompareFiles(Request[Diff]):
+    handle: int
+    other: str

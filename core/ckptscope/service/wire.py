@@ -1,0 +1,47 @@
+"""The JSON lines that carry requests, events, results and errors between a window and a service."""
+
+from __future__ import annotations
+
+import json
+import traceback
+from typing import Any
+
+from ckptscope import codec, errors
+from ckptscope.jobs import Progress
+from ckptscope.loading.results import RunUpdate
+from ckptscope.service.requests import Request
+
+_EVENTS: dict[str, type] = {kind.__name__: kind for kind in (Progress, RunUpdate)}
+_REQUESTS = {kind.__name__: kind for kind in Request.__subclasses__()}
+_ERRORS = {kind.__name__: kind for kind in errors.CkptscopeError.__subclasses__()}
+
+
+def line(**fields: Any) -> bytes:
+    return json.dumps(fields, allow_nan=False).encode() + b"\n"
+
+
+def tagged(value: object) -> dict[str, Any]:
+    return {"type": type(value).__name__, "fields": codec.encode(value)}
+
+
+def read_request(data: dict[str, Any]) -> Request[Any]:
+    if data["type"] not in _REQUESTS:
+        raise errors.CkptscopeError(f"The server does not know {data['type']!r}; upgrade ckptscope there.")
+    return codec.decode(_REQUESTS[data["type"]], data["fields"])
+
+
+def read_event(data: dict[str, Any]) -> object | None:
+    return codec.decode(_EVENTS[data["type"]], data["fields"]) if data["type"] in _EVENTS else None
+
+
+def write_error(error: Exception) -> dict[str, str]:
+    if isinstance(error, errors.CkptscopeError):
+        return {"type": type(error).__name__, "message": str(error)}
+    details = "".join(traceback.format_exception(error))
+    return {"type": "Unexpected", "message": errors.unexpected(error), "details": details}
+
+
+def read_error(data: dict[str, str]) -> errors.CkptscopeError:
+    error = _ERRORS.get(data["type"], errors.CkptscopeError)(data["message"])
+    error.details = data.get("details", "")
+    return error

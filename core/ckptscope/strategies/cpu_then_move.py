@@ -1,0 +1,13 @@
+"""The usual advice: one copy on the device, and two on the host."""
+
+from __future__ import annotations
+
+from ckptscope.strategies._steps import Setting, Step, build, load, move
+
+ORDER = 50
+NAME = "cpu-then-move"
+TITLE = "Load on CPU, then move"
+
+
+def steps(setting: Setting) -> list[Step]:
+    return build(setting) + load(setting, "cpu") + move(setting)

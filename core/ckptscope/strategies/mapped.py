@@ -1,0 +1,14 @@
+"""Like `cpu-then-move`, but the state dict is file-backed memory that the system can take back."""
+
+from __future__ import annotations
+
+from ckptscope.strategies._steps import Setting, Step, build, load, move, require_state_dict
+
+ORDER = 60
+NAME = "mmap"
+TITLE = "Memory-map, then move"
+
+
+def steps(setting: Setting) -> list[Step]:
+    require_state_dict(setting)
+    return build(setting) + load(setting, "cpu", mapped=True) + move(setting)

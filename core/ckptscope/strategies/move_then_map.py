@@ -1,0 +1,14 @@
+"""Holds the model and the state dict on the device at once."""
+
+from __future__ import annotations
+
+from ckptscope.strategies._steps import Setting, Step, build, load, move, require_state_dict
+
+ORDER = 40
+NAME = "move-then-map"
+TITLE = "Move, then map_location"
+
+
+def steps(setting: Setting) -> list[Step]:
+    require_state_dict(setting)
+    return build(setting) + move(setting) + load(setting, setting.device)

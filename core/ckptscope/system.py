@@ -1,0 +1,210 @@
+"""The calls that only some systems have. Each has a fallback, or says that it did nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import mmap
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
+BINARY = getattr(os, "O_BINARY", 0)
+DIRECT_BLOCK = 4096
+_HUGE_PAGE = 2 << 20
+_UNSUPPORTED = {errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF}
+_seek_lock = threading.Lock()
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def read_into(fd: int, offset: int, buffer: memoryview) -> int:
+    """One positioned read, safe from any thread."""
+    if POSIX:
+        return os.preadv(fd, [buffer], offset)
+    with _seek_lock:
+        os.lseek(fd, offset, os.SEEK_SET)
+        data = os.read(fd, len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def kernel_copy(source: int, offset: int, count: int, target: int) -> int:
+    """Appends bytes to `target` without passing them through us. Returns 0 where that cannot be done."""
+    if not LINUX or not hasattr(os, "copy_file_range"):
+        return 0
+    try:
+        return os.copy_file_range(source, target, count, offset)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            return 0
+        raise
+
+
+def start_writeback(fd: int, offset: int, count: int) -> None:
+    """Lets the disk work while we copy, so that the final sync has little left to do."""
+    if LINUX:
+        from ctypes import c_int64
+
+        sync_file_range_write = 2
+        _libc().sync_file_range(fd, c_int64(offset), c_int64(count), sync_file_range_write)
+
+
+def sync_file(fd: int) -> None:
+    os.fsync(fd)
+    if sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+
+
+def sync_folder(folder: str) -> None:
+    if POSIX:
+        with contextlib.suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+
+def open_unnamed(folder: str) -> int | None:
+    """A file in `folder` that vanishes, even on `kill -9`, unless `link_unnamed` names it."""
+    if LINUX and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    return None
+
+
+def link_unnamed(fd: int, path: str) -> None:
+    # Giving a directory descriptor makes Python call linkat, which alone follows the /proc link.
+    os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd, follow_symlinks=True)
+
+
+def swap_folders(first: str, second: str) -> None:
+    """Exchanges two folders: in one step on Linux, else by three renames."""
+    at_cwd, exchange = -100, 2
+    rename = getattr(_libc(), "renameat2", None) if LINUX else None
+    if rename and rename(at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), exchange) == 0:
+        return
+    aside = first + ".old"
+    os.rename(second, aside)
+    try:
+        os.rename(first, second)
+    except OSError:
+        os.rename(aside, second)
+        raise
+    os.rename(aside, first)
+
+
+def evict(path: str) -> bool:
+    """Drops one file from the page cache. False where the system cannot."""
+    if not LINUX:
+        return False
+    with open(path, "rb") as file:
+        with contextlib.suppress(OSError):
+            os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return not is_cached(path)
+
+
+def is_cached(path: str, share: float = 0.5) -> bool:
+    """Whether more than `share` of a file is in the page cache. True where the system cannot tell."""
+    if not LINUX:
+        return True
+    import ctypes
+
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return True
+        with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY) as mapped:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+            pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+            failed = _libc().mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), pages)
+    return bool(failed) or pages.raw.count(0) < len(pages) * (1 - share)
+
+
+def open_direct(fd: int) -> int | None:
+    """The same file opened for reads that bypass the page cache, where that is possible."""
+    if LINUX:
+        with contextlib.suppress(OSError):
+            return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
+    return None
+
+
+def allocate_pages(size: int) -> memoryview:
+    """Private, page-aligned memory. Only whole huge pages are asked for, so none is wasted."""
+    if not LINUX:
+        private = {"flags": mmap.MAP_PRIVATE} if POSIX else {}
+        return memoryview(mmap.mmap(-1, size, **private))
+    import ctypes
+
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
+    with contextlib.suppress(OSError):
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+        if size >= _HUGE_PAGE:
+            region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return memoryview(region)[start : start + size]
+
+
+def die_with_parent() -> None:
+    if LINUX:
+        set_parent_death_signal = 1
+        _libc().prctl(set_parent_death_signal, int(signal.SIGKILL))
+
+
+def kill_tree(pid: int) -> None:
+    """Ends a child that was started in a session of its own, with whatever it started."""
+    with contextlib.suppress(OSError):
+        if POSIX:
+            os.killpg(pid, signal.SIGKILL)
+        else:
+            os.kill(pid, signal.SIGTERM)
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for a program that is not ours: a bundle's libraries must not leak into it."""
+    environment = dict(os.environ)
+    if getattr(sys, "frozen", False):
+        environment.pop("LD_LIBRARY_PATH", None)
+        if original := environment.pop("LD_LIBRARY_PATH_ORIG", None):
+            environment["LD_LIBRARY_PATH"] = original
+    return environment
+
+
+def container_memory_left(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
+    """Bytes left under the tightest cgroup limit, not counting cache that can be dropped."""
+    if not LINUX:
+        return None
+
+    def read(*path: str) -> str:
+        with open(os.path.join(*path)) as file:
+            return file.read()
+
+    left: list[int] = []
+    with contextlib.suppress(OSError):
+        for line in read(membership).splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller not in ("", "memory"):
+                continue
+            limit, anonymous = ("memory.limit_in_bytes", "total_rss") if controller else ("memory.max", "anon")
+            parts = [part for part in group.split("/") if part]
+            for depth in range(len(parts) + 1):
+                folder = os.path.join(root, controller, *parts[:depth])
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    stats = dict(row.split() for row in read(folder, "memory.stat").splitlines())
+                    left.append(max(0, int(read(folder, limit)) - int(stats[anonymous])))
+    return min(left, default=None)

@@ -1,0 +1,1 @@
+"""Tensor values, read a block at a time with NumPy."""

@@ -1,0 +1,126 @@
+"""A tensor's statistics and histogram, and slices of its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptscope.errors import UsageError
+from ckptscope.jobs import Job
+from ckptscope.tensors import Tensor
+from ckptscope.values.reading import Array, Reader, as_numbers, viewable
+from ckptscope.values.results import Slice, Statistics
+
+_BINS = 64
+_HEATMAP_SIDE, _TABLE_SIDE = 192, 48
+
+
+def _real(numbers: Array) -> Array:
+    return (np.abs(numbers) if np.iscomplexobj(numbers) else numbers).astype(np.float64)
+
+
+def _number_blocks(tensor: Tensor, job: Job) -> Iterator[Array]:
+    for raw in Reader(tensor).blocks():
+        yield as_numbers(raw, tensor).reshape(-1)
+        job.advance(raw.nbytes)
+
+
+def count_non_finite(tensor: Tensor, job: Job) -> tuple[int, int]:
+    """How many NaNs, and how many infinities."""
+    nans = infinities = 0
+    for numbers in _number_blocks(viewable(tensor)[0], job):
+        if not np.isfinite(numbers).all():
+            nans += int(np.isnan(numbers).sum())
+            infinities += int(np.isinf(numbers).sum())
+    return nans, infinities
+
+
+@np.errstate(all="ignore")
+def statistics(tensor: Tensor, job: Job) -> Statistics:
+    tensor, note = viewable(tensor)
+    if tensor.dtype.startswith("complex"):
+        note = f"{note} The figures are of magnitudes.".strip()
+    job.begin("Reading the tensor", 2 * tensor.nbytes)
+    count = finite_count = zeros = nans = 0
+    low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
+    for numbers in _number_blocks(tensor, job):
+        values = _real(numbers)
+        count += values.size
+        if not (finite := np.isfinite(values)).all():
+            nans += int(np.isnan(values).sum())
+            values = values[finite]
+        if values.size:
+            zeros += values.size - int(np.count_nonzero(values))
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+            # Merging each block's own mean and spread keeps precision where a sum of squares would not.
+            block_mean = float(values.mean())
+            values -= block_mean
+            share, shift = values.size / (finite_count + values.size), block_mean - mean
+            squares += float(np.square(values, out=values).sum()) + shift * shift * finite_count * share
+            mean, finite_count = mean + shift * share, finite_count + values.size
+    infinities = count - finite_count - nans
+    if not finite_count:
+        return Statistics(None, None, None, None, count, zeros, nans, infinities, (), note)
+    histogram, half_width = np.zeros(_BINS, np.int64), (high / 2 - low / 2) or 1.0
+    for numbers in _number_blocks(tensor, job):
+        values = _real(numbers)
+        values = values if finite_count == count else values[np.isfinite(values)]
+        bins = ((values / 2 - low / 2) / half_width * _BINS).astype(np.intp)
+        histogram += np.bincount(bins.clip(0, _BINS - 1), minlength=_BINS)
+    deviation = math.sqrt(squares / finite_count)
+    return Statistics(low, high, mean, deviation, count, zeros, nans, infinities, tuple(histogram.tolist()), note)
+
+
+def _default_expression(shape: tuple[int, ...]) -> str:
+    widest = sorted(range(len(shape)), key=lambda axis: -shape[axis])[:2]
+    return ", ".join(":" if axis in widest else "0" for axis in range(len(shape)))
+
+
+def _parse(expression: str, shape: tuple[int, ...]) -> tuple[list[range], list[int]]:
+    """The box that a NumPy-style index selects, and the axes that it keeps."""
+    terms = [term.strip() for term in expression.strip("[] ").split(",") if term.strip()]
+    terms += [":"] * (len(shape) - len(terms))
+    box, kept = [], []
+    try:
+        for axis, (term, size) in enumerate(zip(terms, shape, strict=True)):
+            if ":" in term:
+                kept.append(axis)
+                box.append(range(size)[slice(*(int(n) if n.strip() else None for n in term.split(":")))])
+            else:
+                box.append(range(at := range(size)[int(term)], at + 1))
+    except (ValueError, TypeError, IndexError):
+        box = [range(0)]
+    if len(kept) > 2 or not all(axis and axis.step > 0 for axis in box):
+        raise UsageError(
+            f"{expression!r} is no slice of shape {list(shape)}; keep at most two axes, as in "
+            f"{_default_expression(shape)!r}."
+        )
+    return box, kept
+
+
+@np.errstate(all="ignore")
+def read_slice(tensor: Tensor, expression: str) -> Slice:
+    tensor, _ = viewable(tensor)
+    if not tensor.numel:
+        return Slice("", (), (0, 0), (), (), ())
+    expression = expression.strip() or _default_expression(tensor.shape)
+    (box, kept), reader = _parse(expression, tensor.shape), Reader(tensor)
+
+    def grid(part: list[range]) -> Array:
+        return as_numbers(reader.read(part), tensor).reshape(len(part[kept[0]]) if len(kept) == 2 else 1, -1)
+
+    heatmap = _real(grid([axis[:: -(-len(axis) // _HEATMAP_SIDE)] for axis in box]))
+    corner = grid([axis[:_TABLE_SIDE] for axis in box])
+    rows, columns = [range(1), range(1), *(box[axis] for axis in kept)][-2:]
+    if corner.shape[1] > len(columns[:_TABLE_SIDE]):
+        columns = range(2 * columns.start, 2 * columns.stop)  # float4 holds two values in an element.
+    return Slice(
+        expression,
+        tuple(map(tuple, heatmap.tolist())),
+        (len(rows), len(columns)),
+        tuple(tuple(str(v) if isinstance(v, int) else f"{v:.6g}" for v in row) for row in corner.tolist()),
+        tuple(rows[: corner.shape[0]]),
+        tuple(columns[: corner.shape[1]]),
+    )

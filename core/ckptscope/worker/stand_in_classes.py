@@ -1,0 +1,121 @@
+"""Lets `torch.load` read a file that `weights_only` refuses, without importing anything that it names."""
+
+from __future__ import annotations
+
+import _compat_pickle
+import codecs
+import collections
+import io
+import pickle
+import types
+from typing import Any
+
+import torch
+
+from ckptscope.pickles.weights_only import is_allowed
+
+_real_load = torch.load
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class StandIn:
+    """Keeps whatever it is given."""
+
+    def __new__(cls, /, *args: Any, **_kwargs: Any) -> StandIn:
+        self = super().__new__(cls)
+        self.held, self.items = {}, list(args[0] if len(args) == 1 and isinstance(args[0], list) else args)
+        if len(args) == 1 and isinstance(args[0], dict):
+            self.held, self.items = dict(args[0]), []
+        return self
+
+    held: dict[Any, Any]
+    items: list[Any]
+
+    def __call__(self, *args: Any) -> StandIn:
+        return StandIn(*args)
+
+    def __setstate__(self, state: Any) -> None:
+        is_pair = type(state) is tuple and len(state) == 2 and all(s is None or isinstance(s, dict) for s in state)
+        for part in state if is_pair else (state,):
+            self.held.update(part if isinstance(part, dict) else {} if part is None else {"state": part})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.held[key] = value
+
+    def append(self, item: Any) -> None:
+        self.items.append(item)
+
+    add = append
+
+    def extend(self, items: list[Any]) -> None:
+        self.items += items
+
+
+def _state_dict(module: StandIn, prefix: str, above: tuple[StandIn, ...]) -> dict[str, Any]:
+    parameters, buffers, children = (module.held.get(registry) or {} for registry in _REGISTRIES)
+    unsaved = module.held.get("_non_persistent_buffers_set") or ()
+    found = {prefix + k: v for k, v in (*parameters.items(), *buffers.items()) if v is not None and k not in unsaved}
+    for name, child in children.items():
+        if isinstance(child, StandIn) and child not in above:
+            found.update(_state_dict(child, f"{prefix}{name}.", (*above, module)))
+    return found
+
+
+def _plain(value: Any, done: dict[int, Any]) -> Any:
+    """The structure that `export --portable` would give, so that one set of lines serves both."""
+    if id(value) in done or not isinstance(value, (StandIn, dict, list, tuple)):
+        return done.get(id(value), value)
+    done[id(value)] = None
+    if isinstance(value, StandIn):
+        is_module = all(isinstance(value.held.get(registry), dict) for registry in _REGISTRIES)
+        result = _state_dict(value, "", ()) if is_module else _plain(value.held or value.items, done)
+    elif isinstance(value, dict):
+        value.update({key: _plain(item, done) for key, item in value.items()})
+        result = value
+    else:
+        result = [_plain(item, done) for item in value]
+    done[id(value)] = result
+    return result
+
+
+def _restricted_pickle(map_location: Any) -> Any:
+    def load_nested(data: bytes) -> Any:
+        return _real_load(io.BytesIO(data), map_location, module, weights_only=False)
+
+    replacements: dict[str, Any] = {
+        "torch.storage._load_from_bytes": load_nested,
+        "torch._tensor._rebuild_from_type": lambda rebuild, _type, args, _state: rebuild(*args),
+        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, args, _state: rebuild(*args),
+        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+        "torch.jit._pickle.restore_type_tag": lambda value, _tag: value,
+        "collections.OrderedDict": collections.OrderedDict,
+        # The real one imports whichever codec the file names.
+        "_codecs.encode": lambda text, *_: codecs.latin_1_encode(text, "replace")[0],
+    }
+    inert = ("torch._utils._rebuild_wrapper_subclass", "torch._utils._rebuild_device_tensor_from_numpy")
+
+    class Unpickler(pickle.Unpickler):
+        def __init__(self, file: Any, **_options: Any) -> None:
+            super().__init__(file, encoding="utf-8", errors="surrogateescape")
+
+        def find_class(self, module: str, name: str) -> Any:
+            module = _compat_pickle.IMPORT_MAPPING.get(module, module)
+            module = "torch" if module == "torch.cuda" else module
+            path = f"{module}.{name}"
+            if path in replacements:
+                return replacements[path]
+            if is_allowed(path) and "." not in name and path not in inert:
+                return super().find_class(module, name)
+            return type("StandIn", (StandIn,), {"__module__": "ckptscope_stand_in"})
+
+    module: Any = types.ModuleType("restricted_pickle")
+    module.Unpickler, module.load = Unpickler, lambda file, **_options: Unpickler(file).load()
+    return module
+
+
+def load_with_stand_ins(path: str, map_location: Any = None, *, plain_pickle: bool, **options: Any) -> Any:
+    restricted = _restricted_pickle(map_location)
+    if not plain_pickle:
+        return _plain(_real_load(path, map_location, restricted, weights_only=False, **options), {})
+    with open(path, "rb") as file:
+        return _plain(restricted.load(file), {})

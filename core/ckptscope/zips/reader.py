@@ -1,0 +1,155 @@
+"""Reads a zip's directory. Local headers are read only when a record is opened."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from ckptscope import limits
+from ckptscope.errors import Unreadable, damaged, over_limit
+from ckptscope.sources import ByteSource, FileSource, Window
+from ckptscope.sources.compressed import Inflated, check_ratio
+
+LOCAL = struct.Struct("<4sHHHIIIIHH")
+CENTRAL = struct.Struct("<4sHHHHIIIIHHHHHII")
+END = struct.Struct("<4sHHHHIIH")
+END64 = struct.Struct("<4sQHHIIQQQQ")
+LOCATOR64 = struct.Struct("<4sIQI")
+NEEDS_ZIP64 = 0xFFFFFFFF
+_CODECS = {8: "deflate", 12: "bzip2", 14: "lzma"}
+_CENTRAL_FIELDS = struct.Struct("<4s4xHH4xIIIHHH8xI")
+
+
+class Record:
+    """`crc` is 0 where none was computed."""
+
+    __slots__ = ("crc", "header", "method", "packed", "size")
+
+    def __init__(self, header: int, size: int, packed: int, method: int, crc: int) -> None:
+        self.header, self.size, self.packed, self.method, self.crc = header, size, packed, method, crc
+
+
+class Archive:
+    """Named records. `complete` is False for a zip that was read without its directory."""
+
+    def __init__(self, source: ByteSource, records: dict[str, Record], complete: bool = True) -> None:
+        self.source, self.records, self.complete = source, records, complete
+
+    def open_packed(self, name: str) -> ByteSource:
+        record = self.records[name]
+        signature, *_, name_size, extra_size = LOCAL.unpack(self.source.read(record.header, LOCAL.size))
+        if signature != b"PK\3\4":
+            raise damaged(f"record {name!r} is not where the zip's directory says")
+        return Window(self.source, record.header + LOCAL.size + name_size + extra_size, record.packed)
+
+    def open(self, name: str) -> ByteSource:
+        record = self.records[name]
+        if not record.method:
+            return self.open_packed(name)
+        if record.method not in _CODECS:
+            raise Unreadable(f"The zip uses compression method {record.method}; unzip it and open the result.")
+        return Inflated(self.open_packed(name), _CODECS[record.method], record.size)
+
+    def open_whole(self, name: str, limit: int = limits.METADATA_BYTES) -> ByteSource:
+        """A record that is going to be held in memory."""
+        record = self.records[name]
+        if record.size > limit:
+            raise over_limit(f"record {name!r} has {record.size:,} bytes, more than {limit:,}")
+        check_ratio(record.size, record.packed, limits.INFLATE_FLOOR_IN_MEMORY)
+        return self.open(name)
+
+    def read(self, name: str) -> bytes:
+        source = self.open_whole(name)
+        return source.read(0, source.size)
+
+
+class FolderArchive(Archive):
+    """A zip that was unpacked."""
+
+    def __init__(self, folder: str, source: ByteSource) -> None:
+        super().__init__(source, {})
+        self._folder = folder
+        for place, _, names in os.walk(folder):
+            for path in sorted(os.path.join(place, name) for name in names):
+                if os.path.isfile(path):
+                    size = os.path.getsize(path)
+                    self.records[os.path.relpath(path, folder).replace(os.sep, "/")] = Record(0, size, size, 0, 0)
+
+    def open_packed(self, name: str) -> ByteSource:
+        return FileSource(os.path.join(self._folder, name))
+
+
+def decode_name(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def widen(extra: bytes, *fields: int) -> list[int]:
+    """Replaces each saturated 32-bit field by its value in the zip64 extra field."""
+    position = 0
+    while position + 4 <= len(extra):
+        kind, size = struct.unpack_from("<HH", extra, position)
+        if kind == 1:
+            wide = list(struct.unpack_from(f"<{size // 8}Q", extra, position + 4))
+            return [wide.pop(0) if field == NEEDS_ZIP64 and wide else field for field in fields]
+        position += 4 + size
+    return list(fields)
+
+
+def _find_directory(source: ByteSource) -> tuple[int, int, int] | None:
+    """The directory's record count, size and offset."""
+    start = max(0, source.size - END.size - 0xFFFF - LOCATOR64.size)
+    tail = source.peek(start, source.size)
+    at = tail.rfind(b"PK\5\6", 0, len(tail) - END.size + 4)
+    if at < 0:
+        return None
+    count, size, offset = END.unpack_from(tail, at)[4:7]
+    end = start + at
+    if at >= LOCATOR64.size and tail.startswith(b"PK\6\7", at - LOCATOR64.size):
+        end -= LOCATOR64.size + END64.size
+        signature, *_, count, size, offset = END64.unpack(source.read(end, END64.size))
+        if signature != b"PK\6\6":
+            raise damaged("its zip64 end record is missing")
+    if offset + size > end:
+        raise damaged("its zip directory points outside the file")
+    if offset + size < end and count and source.peek(offset, 4) != b"PK\1\2":
+        return None  # The end record of a zip inside this one, which is itself cut short.
+    return count, size, offset
+
+
+def read_directory(source: ByteSource) -> Archive | None:
+    """None if the directory is missing."""
+    found = _find_directory(source)
+    if found is None:
+        return None
+    count, size, offset = found
+    if count > limits.RECORDS or size > limits.GIB:
+        raise over_limit(f"more than {limits.RECORDS:,} zip records")
+    data = source.read(offset, size)
+    records: dict[str, Record] = {}
+    position = seen = 0
+    unpack = _CENTRAL_FIELDS.unpack_from
+    while position < size:
+        signature, flags, method, crc, packed, whole, name_size, extra, comment, header = unpack(data, position)
+        if signature != b"PK\1\2":
+            raise damaged("its zip directory is garbled")
+        start = position + 46
+        position = start + name_size
+        name = data[start:position].decode("utf-8", "surrogateescape")
+        if extra:
+            whole, packed, header = widen(data[position : position + extra], whole, packed, header)
+        position += extra + comment
+        if flags & 1:
+            raise Unreadable("The zip is encrypted; unzip it with its password and open the result.")
+        if header + packed > offset or (not method and packed != whole):
+            raise damaged(f"record {name!r} points outside the file")
+        records[name] = Record(header, whole, packed, method, crc)
+        seen += 1
+    if len(records) != seen:
+        raise duplicate_names()
+    return Archive(source, records)
+
+
+def duplicate_names() -> Unreadable:
+    return Unreadable(
+        "The zip has two records with one name, and readers disagree on which counts; get a fresh copy.", "corrupt"
+    )

@@ -1,0 +1,73 @@
+"""Lists a zip that lost its directory, by walking its records from the front."""
+
+from __future__ import annotations
+
+import struct
+
+from ckptscope import limits
+from ckptscope.errors import Unreadable
+from ckptscope.jobs import Job
+from ckptscope.sources import ByteSource, Window
+from ckptscope.sources.base import CHUNK
+from ckptscope.sources.compressed import inflate
+from ckptscope.zips.reader import LOCAL, Archive, Record, decode_name, widen
+
+_DESCRIPTORS = (struct.Struct("<4sIII"), struct.Struct("<4sIQQ"))
+
+
+def _find_descriptor(source: ByteSource, start: int, job: Job) -> tuple[int, int, int, int] | None:
+    """The CRC, packed size and size of the record whose data begins at `start`, and where it ends."""
+    position, step = start, 4096
+    while position < source.size:
+        job.check()
+        block = source.peek(position, step + 32)
+        at = block.find(b"PK\7\x08", 0, step + 3)
+        while at >= 0:
+            for layout in _DESCRIPTORS:
+                end = at + layout.size
+                if end <= len(block) and b"PK".startswith(block[end : end + 2]):
+                    _, crc, packed, size = layout.unpack_from(block, at)
+                    if packed == position + at - start:
+                        return crc, packed, size, position + end
+            at = block.find(b"PK\7\x08", at + 1, step + 3)
+        position, step = position + step, min(step * 4, CHUNK)
+    return None
+
+
+def _inflated_size(packed: ByteSource, job: Job) -> int:
+    size = 0
+    try:
+        for piece in inflate(packed, "deflate"):
+            job.check()
+            size += len(piece)
+    except Unreadable:
+        return 0
+    return size
+
+
+def walk_records(source: ByteSource, job: Job) -> Archive:
+    """The last record may be partial: its size is then what is left of it."""
+    job.begin("Looking for whole records")
+    records: dict[str, Record] = {}
+    position = 0
+    while len(records) < limits.RECORDS:
+        header = source.peek(position, LOCAL.size)
+        if len(header) < LOCAL.size or not header.startswith(b"PK\3\4"):
+            break
+        _, _, flags, method, _, crc, packed, size, name_size, extra_size = LOCAL.unpack(header)
+        start = position + LOCAL.size + name_size + extra_size
+        if start > source.size:
+            break
+        variable = source.read(position + LOCAL.size, name_size + extra_size)
+        name = decode_name(variable[:name_size])
+        size, packed = widen(variable[name_size:], size, packed)
+        found = _find_descriptor(source, start, job) if flags & 8 else (crc, packed, size, start + packed)
+        if found is None or found[3] > source.size:
+            left = source.size - start
+            size = _inflated_size(Window(source, start, left), job) if method else left
+            records[name] = Record(position, size, left, method, 0)
+            break
+        crc, packed, size, end = found
+        records[name] = Record(position, size if method else packed, packed, method, crc)
+        position = end
+    return Archive(source, records, complete=False)
