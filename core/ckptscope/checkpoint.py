@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from ckptscope.sinks import Sink
 
 
+# Only ever a hint: formats are recognised by content.
+SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pkl", ".pt2", ".ptl", ".tar", ".zip")
+
+
 class Problem(NamedTuple):
     """Something that a format's reader noticed, and that `check` reports as a finding."""
 

@@ -11,7 +11,7 @@ from types import ModuleType
 def module_names(package: str) -> list[str]:
     """The public modules of `package`, without importing them."""
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    return sorted(module.name for module in found if not module.name.startswith("_"))
+    return sorted({module.name for module in found if not module.name.startswith("_")})
 
 
 @functools.cache

@@ -175,6 +175,11 @@ def kill_tree(pid: int) -> None:
             os.kill(pid, signal.SIGTERM)
 
 
+def own_command() -> list[str]:
+    """How to start ckptscope again. -P keeps the current folder, with a user's `random.py`, off the import path."""
+    return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "ckptscope"]
+
+
 def child_environment() -> dict[str, str]:
     """The environment for a program that is not ours: a bundle's libraries must not leak into it."""
     environment = dict(os.environ)

@@ -11,7 +11,7 @@ from ckptscope.loading.machine import probe_machine
 from ckptscope.loading.predict import predict
 from ckptscope.loading.reports import to_csv
 from ckptscope.loading.results import LoadOptions
-from ckptscope.strategies._steps import MAP_STYLES
+from ckptscope.steps import MAP_STYLES
 
 
 @click.command()

@@ -19,6 +19,7 @@ def command(file: str | None, python: str | None) -> int:
         return int(app.main(file, python))
     except ImportError as error:
         raise CkptscopeError(
-            f"The window cannot start ({error}); run packaging/setup.py to install what Qt needs, or use "
+            f"The window cannot start ({error}); run `python3 packaging/bootstrap.py app` to see to "
+            "Qt's libraries, or use "
             "the commands in `ckptscope --help`."
         ) from None

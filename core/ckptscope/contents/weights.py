@@ -19,6 +19,7 @@ from ckptscope.text import listed
 WRAPPER_PREFIXES = ("module.", "_orig_mod.", "_fsdp_wrapped_module.", "_forward_module.")
 _EMA = re.compile(r"(^|[^a-z])(ema|swa|averaged)([^a-z]|$)", re.IGNORECASE)
 _RNG = re.compile(r"(^|[^a-z])rng|random_?state|rand_state", re.IGNORECASE)
+_USUAL_NAMES = ("state_dict", "model", "model_state_dict", "module", "net")
 _CPU_RNG_BYTES = (5056, 5048)
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 256
 
@@ -122,7 +123,12 @@ def weights_name(checkpoint: Checkpoint) -> str:
     if not models:
         return ""
     largest = max(part.nbytes for part in models)
-    return max(models, key=lambda p: (p.role == "model" and p.nbytes * 4 >= largest, p.nbytes)).name
+
+    def likelihood(part: Part) -> tuple[bool, bool, int]:
+        is_usual = part.name in _USUAL_NAMES and part.nbytes * 20 >= largest
+        return is_usual, part.role == "model" and part.nbytes * 4 >= largest, part.nbytes
+
+    return max(models, key=likelihood).name
 
 
 class Selection(NamedTuple):

@@ -62,7 +62,11 @@ class Report:
 class Subject:
     def __init__(self, checkpoint: Checkpoint, options: CheckOptions, machine: Callable[[], Machine], job: Job) -> None:
         self.checkpoint, self.options, self.job = checkpoint, options, job
-        self.machine = functools.cache(machine)
+        self._find_machine = machine
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return self._find_machine()
 
     @functools.cached_property
     def parts(self) -> list[Part]:

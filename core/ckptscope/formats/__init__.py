@@ -8,9 +8,16 @@ from __future__ import annotations
 import os
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.formats._probe import Probe, collector_paused, parse_errors
+from ckptscope.formats._probe import Probe
 from ckptscope.jobs import Job
-from ckptscope.sources import MemorySource, list_folder, normalise, open_source
+from ckptscope.parsing import collector_paused, parse_errors
+from ckptscope.sources import ByteSource, MemorySource, list_folder, normalise, open_source
+
+
+def read_source(name: str, source: ByteSource, job: Job) -> Checkpoint:
+    """One file's index, without looking at what lies beside it."""
+    with collector_paused(), parse_errors():
+        return Probe(name, source, job).identify()
 
 
 def open_checkpoint(location: str | os.PathLike[str], job: Job | None = None, *, alone: bool = False) -> Checkpoint:

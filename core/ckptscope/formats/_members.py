@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ckptscope.checkpoint import Checkpoint, Problem
 from ckptscope.errors import Unreadable
-from ckptscope.formats._probe import Probe, is_legacy, parse_errors
+from ckptscope.formats._probe import Probe, is_legacy
+from ckptscope.parsing import parse_errors
 from ckptscope.sources import ByteSource
 from ckptscope.sources.compressed import Inflated, spool
 

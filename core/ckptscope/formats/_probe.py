@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-import pickle
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ckptscope import discovery, limits
@@ -15,6 +11,7 @@ from ckptscope.checkpoint import Checkpoint
 from ckptscope.errors import Unreadable, damaged, over_limit
 from ckptscope.formats._foreign import explain
 from ckptscope.jobs import Job
+from ckptscope.parsing import parse_errors
 from ckptscope.pickles.inert import Builder, Document, read_document
 from ckptscope.pickles.parallel import mark_host_bound
 from ckptscope.sources import ByteSource, MemorySource, base_name, is_url
@@ -22,35 +19,10 @@ from ckptscope.tensors import Storage, Tensor
 from ckptscope.zips.reader import Archive, FolderArchive, read_directory
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MALFORMED = (
-    *(pickle.UnpicklingError, struct.error, EOFError, TypeError, ValueError),
-    *(LookupError, AttributeError, ArithmeticError, RecursionError, MemoryError),
-)
 
 
 def is_legacy(head: bytes) -> bool:
     return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%d" % _LEGACY_MAGIC)
-
-
-@contextlib.contextmanager
-def parse_errors() -> Iterator[None]:
-    """A file's values have whatever types it likes; what trips over one is the file's fault."""
-    try:
-        yield
-    except _MALFORMED as error:
-        raise damaged(f"its index is malformed: {type(error).__name__}, {str(error)[:120]}") from error
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """An index is millions of live objects, which the collector would scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Probe:

@@ -9,8 +9,9 @@ from typing import Any
 from ckptscope import sources
 from ckptscope.checkpoint import Checkpoint, Problem
 from ckptscope.errors import CkptscopeError, Unreadable, damaged
-from ckptscope.formats._probe import Probe, parse_errors
+from ckptscope.formats._probe import Probe
 from ckptscope.jobs import Job
+from ckptscope.parsing import parse_errors
 from ckptscope.pickles.rebuild import dtype_name
 from ckptscope.pickles.records import Instance, Size
 from ckptscope.sources import ByteSource, Window
@@ -146,6 +147,6 @@ def read(probe: Probe) -> Checkpoint | None:
     checkpoint.root = _restore_lists(root, leaves)
     checkpoint.no_remap = (
         "A distributed checkpoint records no devices, so there is nothing to remap. "
-        "To merge it into one .pth on a chosen device, export it (`ckptscope export SRC out.pth --to DEVICE`)."
+        "You can merge it into one .pth on a chosen device, by exporting it."
     )
     return checkpoint

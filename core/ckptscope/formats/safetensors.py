@@ -14,7 +14,7 @@ from ckptscope.tensors import Offsets, Storage, Tensor
 ORDER = 10
 NO_DEVICES = (
     "safetensors records no devices, so there is nothing to remap: it loads wherever you ask. "
-    "For a .pth on a chosen device, export it (`ckptscope export SRC out.pth --to DEVICE`)."
+    "You can export it as a .pth on a chosen device."
 )
 
 

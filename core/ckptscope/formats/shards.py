@@ -9,7 +9,8 @@ from typing import Any
 from ckptscope import limits, sources
 from ckptscope.checkpoint import Checkpoint, Problem
 from ckptscope.errors import Unreadable, damaged
-from ckptscope.formats._probe import Probe, parse_errors
+from ckptscope.formats._probe import Probe
+from ckptscope.parsing import parse_errors
 from ckptscope.pickles.records import Ordered
 from ckptscope.sources import ByteSource
 from ckptscope.tensors import Tensor

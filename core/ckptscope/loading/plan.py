@@ -16,8 +16,8 @@ from ckptscope.loading.results import LoadOptions
 from ckptscope.model_spec import parse_spec
 from ckptscope.pickles.records import Instance
 from ckptscope.saving.results import require_whole
+from ckptscope.steps import MAP_STYLES, Effect, NotApplicable, Setting, Step
 from ckptscope.strategies import all_strategies, strategy
-from ckptscope.strategies._steps import MAP_STYLES, Effect, NotApplicable, Setting, Step
 from ckptscope.tensors import Tensor
 from ckptscope.text import printable
 

@@ -14,7 +14,7 @@ from ckptscope.loading.plan import Candidate, LoadPlan
 from ckptscope.loading.results import Comparison, LoadOptions, Machine, Run, Sample, StepResult
 from ckptscope.loading.verdict import flaws, recommend, verdict
 from ckptscope.memory.host import free_host_memory
-from ckptscope.strategies._steps import READ_WEIGHTS, Effect
+from ckptscope.steps import READ_WEIGHTS, Effect
 from ckptscope.tensors import Storage
 from ckptscope.text import format_bytes
 

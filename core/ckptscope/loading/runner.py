@@ -23,7 +23,8 @@ _KEPT_SAMPLES = 1500
 
 def _prepare_cache(files: list[str], cold: bool, job: Job) -> str:
     if cold:
-        return "cold" if all([system.evict(file) for file in files]) else "unknown (the file could not be evicted)"
+        evicted = [system.evict(file) for file in files]
+        return "cold" if all(evicted) else "unknown (the file could not be evicted)"
     for file in files:
         if not system.LINUX or not system.is_cached(file, share=0.999):
             for _ in FileSource(file).chunks():

@@ -60,7 +60,10 @@ def verdict(runs: Sequence[Run], best: Run | None, device: str) -> str:
         if run.status != "done":
             return f"{run.strategy}: {run.message or 'Cancelled.'}"
         if run.model_device != device:
-            return f"{run.strategy} leaves the model on {run.model_device}, not {device}: load_state_dict never moves a model."
+            return (
+                f"{run.strategy} leaves the model on {run.model_device}, not {device}: load_state_dict "
+                "never moves a model."
+            )
         return " ".join(
             [f"{run.strategy}: {_cost(run, device)}.", *flaws(run), *["It will not fit."] * (run.fits is False)]
         )

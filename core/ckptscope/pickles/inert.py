@@ -61,7 +61,7 @@ class Builder(Rebuilder):
                 return self.resolve(saved)
             if type(saved) is tuple and saved[0] == "module":
                 return saved[1]
-            return self.find_class("pickle", "persistent_id")(saved)
+            return self.find_class("unknown", "persistent_id")(saved)
         _, storage_class, key, tag, count, *view = saved
         if not (
             type(storage_class) is Global

@@ -12,8 +12,8 @@ from ckptscope.contents.index import Index, NamedTensor, dotted
 from ckptscope.contents.weights import is_model, select, state_dict, ties, weights_name
 from ckptscope.dtypes import CAST_TARGETS, is_floating
 from ckptscope.errors import CkptscopeError, UsageError
-from ckptscope.formats._probe import collector_paused, parse_errors
 from ckptscope.jobs import Job
+from ckptscope.parsing import collector_paused, parse_errors
 from ckptscope.pickles.records import Ordered
 from ckptscope.saving.atomic import atomic_file, local_destination
 from ckptscope.saving.conversion import DROPPED, Converter

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ckptscope import sources
-from ckptscope.checkpoint import Checkpoint
+from ckptscope.checkpoint import SUFFIXES, Checkpoint
 from ckptscope.contents.places import other_places, replace_code_literals
 from ckptscope.devices import TAGGABLE, kind_of
 from ckptscope.errors import CkptscopeError, Unreadable, UsageError
-from ckptscope.formats._foreign import SUFFIXES
-from ckptscope.formats._probe import collector_paused, parse_errors
 from ckptscope.jobs import Job
+from ckptscope.parsing import collector_paused, parse_errors
 from ckptscope.pickles.inert import Document
 from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.pickles.retag import retag
@@ -168,7 +167,7 @@ def remap(
         raise UsageError("Say where the tensors should go, with --to DEVICE or --map OLD=NEW.")
     placement = Placement(checkpoint, to, None if checkpoint.no_remap else mapping)
     if refusal := checkpoint.why_not_remappable():
-        raise CkptscopeError(refusal)
+        raise CkptscopeError(f"{refusal} To export: ckptscope export SRC out.pth --to {to or 'DEVICE'}")
     require_whole(checkpoint)
     notes, path, size = _notes(checkpoint, placement), "", _estimate(checkpoint)
     if destination is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.places import code_literals
 from ckptscope.errors import CkptscopeError, Unreadable
-from ckptscope.formats._probe import Probe, collector_paused, parse_errors
+from ckptscope.formats import read_source
 from ckptscope.jobs import Job
 from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.saving.placement import Placement
@@ -23,8 +23,7 @@ def _failed(what: str) -> CkptscopeError:
 
 def _reopen(copy: ByteSource, job: Job) -> Checkpoint:
     try:
-        with collector_paused(), parse_errors():
-            return Probe("the copy", copy, job, depth=0).identify()
+        return read_source("the copy", copy, job)
     except Unreadable as error:
         raise _failed(str(error)) from None
 

@@ -67,7 +67,10 @@ class ProcessService:
             if hello.get("protocol") == PROTOCOL_VERSION:
                 self._greeted.set()
             else:
-                self._failure = f"{self.host} has ckptscope {hello['ckptscope']}, which speaks another protocol; install this version there."
+                self._failure = (
+                    f"{self.host} has ckptscope {hello['ckptscope']}, which speaks another protocol; "
+                    "install this version there."
+                )
                 self._process.terminate()
 
     def _listen(self) -> None:
@@ -92,10 +95,16 @@ class ProcessService:
         if not self.host:
             return f"ckptscope's background process stopped ({said}); no file was damaged. Open the file again."
         if self._greeted.is_set():
-            return f"The connection to {self.host} was lost. Its jobs were stopped, and no file was damaged; connect again."
+            return (
+                f"The connection to {self.host} was lost. Its jobs were stopped, and no file was damaged; "
+                "connect again."
+            )
         if status == 127 or "No module named" in said:
             return f"{self.host} has no ckptscope ({said}). {_INSTALL}"
-        return f"Cannot start ckptscope on {self.host} ({said}); check that `ssh {self.host}` works, and the remote command."
+        return (
+            f"Cannot start ckptscope on {self.host} ({said}); check that `ssh {self.host}` works, and the "
+            "remote command."
+        )
 
     def call(self, request: Request[R], job: Job) -> R:
         number, told = next(self._numbers), False

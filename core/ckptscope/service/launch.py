@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import subprocess
-import sys
 from typing import NamedTuple
 
 from ckptscope import system
@@ -32,9 +31,7 @@ def _start(command: list[str], host: str, environment: dict[str, str] | None) ->
 
 def launch_local() -> Launched:
     """A process of its own keeps parsing from stalling the window, and a crash from closing it."""
-    # -P keeps the current folder, which may hold a user's `random.py`, off the import path.
-    program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "ckptscope"]
-    return _start([*program, "serve"], "", None)
+    return _start([*system.own_command(), "serve"], "", None)
 
 
 def launch_remote(host: str, command: str = REMOTE_COMMAND, ssh: str = "ssh") -> Launched:

@@ -17,9 +17,9 @@ from ckptscope.contents.tree import Order, Tree
 from ckptscope.contents.weights import find_parts, weights_name
 from ckptscope.errors import Cancelled, CkptscopeError, reason
 from ckptscope.formats import open_checkpoint
-from ckptscope.formats._probe import collector_paused
 from ckptscope.jobs import Job
 from ckptscope.loading.results import Machine
+from ckptscope.parsing import collector_paused
 from ckptscope.service import requests
 from ckptscope.tensors import Tensor
 
@@ -81,7 +81,7 @@ class LocalService:
     @_answer.register
     def _open(self, request: requests.Open, job: Job) -> Any:
         with collector_paused():
-            checkpoint = open_checkpoint(request.location, job, alone=request.alone)
+            checkpoint = open_checkpoint(request.location, job)
             tree, handle = Tree(checkpoint), next(self._handles)
         job.check()
         self._files[handle] = _File(checkpoint, tree)
@@ -95,7 +95,6 @@ class LocalService:
             no_remap=checkpoint.why_not_remappable(),
             weights=weights_name(checkpoint),
             parts=tuple(part.name for part in parts[:50] if part.name and part.role in ("model", "EMA")),
-            has_optimizer=any(part.role == "optimizer" for part in parts),
             view=tree.view(Order(), (), (), _FIRST_ROWS),
         )
 

@@ -46,7 +46,6 @@ class Opened:
     no_remap: str
     weights: str
     parts: tuple[str, ...]
-    has_optimizer: bool
     view: View
 
 
@@ -74,7 +73,6 @@ class StrategyInfo:
 @dataclass(frozen=True)
 class Open(Request[Opened]):
     location: str
-    alone: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from ckptscope import codec
 from ckptscope.contents.weights import loadable, select
 from ckptscope.devices import canonical, is_accelerator
 from ckptscope.model_spec import ModelSpec
+from ckptscope.steps import READ_WEIGHTS, START_DEVICE, Setting, Step
 from ckptscope.strategies import strategy
-from ckptscope.strategies._steps import READ_WEIGHTS, START_DEVICE, Setting, Step
 from ckptscope.worker import fast_load, observation, stand_in_classes, user_model  # noqa: F401
 from ckptscope.worker.accelerators import Accelerator, available
 from ckptscope.worker.channel import Channel, describe_error

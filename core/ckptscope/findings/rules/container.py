@@ -50,7 +50,10 @@ def find(subject: Subject) -> Iterator[Finding]:
                 code, severity, message, where or owner.name, (), advice, salvage if severity == ERROR else None
             )
     if checkpoint.name.endswith(".safetensors") and checkpoint.format not in ("safetensors", "shards"):
-        message = f"This is a torch file ({checkpoint.format}) named .safetensors, so torch.load hands it to the wrong reader."
+        message = (
+            f"This is a torch file ({checkpoint.format}) named .safetensors, so torch.load hands it to "
+            "the wrong reader."
+        )
         yield Finding(
             "repacked", ERROR, message, checkpoint.name, (), "Rename it to end in .pth.", Fix("Export", Repairs())
         )

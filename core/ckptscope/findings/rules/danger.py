@@ -9,77 +9,14 @@ from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import listed
 
 ORDER = 0
-_MODULES = set(
-    [
-        "os",
-        "posix",
-        "nt",
-        "subprocess",
-        "_posixsubprocess",
-        "commands",
-        "pty",
-        "sys",
-        "shutil",
-        "socket",
-        "_socket",
-        "ssl",
-        "runpy",
-        "importlib",
-        "imp",
-        "pkgutil",
-        "ctypes",
-        "_ctypes",
-        "code",
-        "codeop",
-        "marshal",
-        "pickle",
-        "_pickle",
-        "webbrowser",
-        "urllib",
-        "requests",
-        "httplib",
-        "http",
-        "ftplib",
-        "smtplib",
-        "aiohttp",
-        "pdb",
-        "bdb",
-        "timeit",
-        "cProfile",
-        "profile",
-        "trace",
-        "pydoc",
-        "pip",
-        "venv",
-        "ensurepip",
-        "asyncio",
-        "multiprocessing",
-    ]
+_MODULES = frozenset(
+    "os posix nt subprocess _posixsubprocess commands pty sys shutil socket _socket ssl runpy importlib imp pkgutil "
+    "ctypes _ctypes code codeop marshal pickle _pickle webbrowser urllib requests httplib http ftplib smtplib aiohttp "
+    "pdb bdb timeit cProfile profile trace pydoc pip venv ensurepip asyncio multiprocessing".split()
 )
-_FUNCTIONS = set(
-    [
-        "eval",
-        "exec",
-        "execfile",
-        "compile",
-        "open",
-        "__import__",
-        "breakpoint",
-        "input",
-        "globals",
-        "system",
-        "popen",
-        "Popen",
-        "attrgetter",
-        "methodcaller",
-        "CodeType",
-        "FunctionType",
-        "_create_function",
-        "_create_code",
-        "_make_function",
-        "_import_module",
-        "subimport",
-    ]
+_FUNCTIONS = frozenset(
+    "eval exec execfile compile open __import__ breakpoint input globals system popen Popen attrgetter methodcaller "
+    "CodeType FunctionType _create_function _create_code _make_function _import_module subimport".split()
 )
 _PREFIXES = (
     "torch.hub.",
@@ -111,6 +48,7 @@ def find(subject: Subject) -> Iterator[Finding]:
             f"The file would call {listed(calls, 5)}, which can run any code.",
             keys[0] if keys else calls[0],
             tuple(keys[:100]),
-            "Do not load it with weights_only=False or pickle. A portable copy keeps the tensors and none of the calls.",
+            "Do not load it with weights_only=False or pickle. A portable copy keeps the tensors and "
+            "none of the calls.",
             Fix("Save a Portable Copy", Repairs(portable=True)),
         )

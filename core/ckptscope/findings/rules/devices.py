@@ -21,7 +21,7 @@ _ADVICE = {
 
 def _present(subject: Subject) -> list[str]:
     if subject.options.on is None:
-        return [device.name for device in subject.machine().devices]
+        return [device.name for device in subject.machine.devices]
     named = parse_target(subject.options.on)
     return ["cpu", *(canonical(f"{kind_of(named)}:{index}") for index in range(index_of(named) + 1))]
 
@@ -49,9 +49,12 @@ def find(subject: Subject) -> Iterator[Finding]:
     fix = Fix(f"Remap to {'CPU' if target == 'cpu' else target} and Save", Repairs(to=target), needs_export=False)
     machine = "this machine" if subject.options.on is None else "that machine"
     if tensors:
-        problem = subject.machine().problem if subject.options.on is None else ""
+        problem = subject.machine.problem if subject.options.on is None else ""
         lacks = f"and {machine}'s devices are unknown without torch" if problem else f"which {machine} does not have"
-        message = f"{counted(len(tensors), 'tensor')} {'was' if len(tensors) == 1 else 'were'} saved on {_devices_of(tensors)}, {lacks}."
+        message = (
+            f"{counted(len(tensors), 'tensor')} {'was' if len(tensors) == 1 else 'were'} saved on "
+            f"{_devices_of(tensors)}, {lacks}."
+        )
         advice = _ADVICE.get(checkpoint.format, f'Remap it, or pass map_location="{target}" each time it is loaded.')
         yield finding("device-missing", WARNING if problem else ERROR, message, [p.where for p in tensors], advice, fix)
     if values:
@@ -61,5 +64,8 @@ def find(subject: Subject) -> Iterator[Finding]:
         yield finding("device-missing", ERROR, message, keys, advice, fix)
     if code:
         files = list(dict.fromkeys(place.where for place in code))
-        message = f"The traced code has {_devices_of(code)} written into it ({listed(files)}), so forward fails even with map_location."
+        message = (
+            f"The traced code has {_devices_of(code)} written into it ({listed(files)}), so forward fails "
+            "even with map_location."
+        )
         yield finding("baked-device", ERROR, message, files, "A remap rewrites the code's device too.", fix)

@@ -87,7 +87,10 @@ def find(subject: Subject) -> Iterator[Finding]:
         targets = [new + name[len(old) :] for name in names]
         message = f"The model lacks {counted(len(names), 'key')} of the file ({listed(names)}). {how} would match them."
         yield finding("unexpected-key", ERROR, message, keyed(names), share, fix)
-        message = f"The file lacks {counted(len(names), 'key')} of the model ({listed(targets)}). {how} would match them. {share}"
+        message = (
+            f"The file lacks {counted(len(names), 'key')} of the model ({listed(targets)}). {how} would "
+            f"match them. {share}"
+        )
         yield finding("missing-key", ERROR, message, targets, "", fix)
         for name, target in zip(names, targets, strict=True):
             pairs[name] = target
@@ -112,7 +115,8 @@ def find(subject: Subject) -> Iterator[Finding]:
         )
     for names in _grouped([name for name, target in pairs.items() if expected[target] not in (None, saved[name])]):
         shapes = [
-            f"{n} is {format_shape(saved[n] or ())} in the file and {format_shape(expected[pairs[n]] or ())} in the model"
+            f"{n} is {format_shape(saved[n] or ())} in the file and "
+            f"{format_shape(expected[pairs[n]] or ())} in the model"
             for n in names
         ]
         advice = (

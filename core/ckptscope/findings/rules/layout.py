@@ -26,7 +26,10 @@ def _prefix(subject: Subject) -> Iterator[Finding]:
         yield finding("wrapper-prefix", WARNING, message, [dotted(inside, name) for name in names], advice, fix)
     elif compiled := [dotted(inside, name) for name in names if _COMPILED in name]:
         message = f"{counted(len(compiled), 'key')} contain {_COMPILED!r}, from torch.compile on a part of the model."
-        advice = f"Compile the same part before loading, or use {{k.replace({_COMPILED!r}, ''): v for k, v in state.items()}}."
+        advice = (
+            "Compile the same part before loading, or use "
+            f"{{k.replace({_COMPILED!r}, ''): v for k, v in state.items()}}."
+        )
         yield finding("wrapper-prefix", WARNING, message, compiled, advice)
 
 

@@ -34,7 +34,7 @@ def _oversized(subject: Subject) -> Iterator[Finding]:
 def _tied(subject: Subject) -> Iterator[Finding]:
     if groups := ties(subject.weights):
         keys = [dotted(subject.weights_name, name) for names in groups for name in names]
-        shown = listed([" = ".join(names[:3]) for names in groups], 2)
+        shown = " = ".join(groups[0][:2]) + (f", and {len(groups) - 1:,} more" if groups[1:] else "")
         message = f"Some weights are tied ({shown}), and are stored and counted once."
         advice = "Remap and export keep ties. assign=True splits them, and safetensors cannot hold them."
         yield finding("tied-weights", NOTE, message, keys, advice)

@@ -1,0 +1,20 @@
+from __future__ import annotations
+
+import click
+
+from ckptscope.cli._shared import json_option, print_json, say
+from ckptscope.desktop_entry import set_installed
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["install", "remove"]))
+@json_option
+def command(action: str, as_json: bool) -> None:
+    """Install or remove the menu entry, icon and file types, for this user."""
+    files = set_installed(action == "install")
+    if as_json:
+        print_json({"action": action, "files": files})
+    else:
+        say(
+            *[f"{'Wrote' if action == 'install' else 'Removed'} {file}" for file in files] or ["Nothing was installed."]
+        )

@@ -1,0 +1,40 @@
+"""Starts the application."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from ckptscope import system
+from ckptscope.errors import CkptscopeError
+from ckptscope.service.launch import launch_local
+
+
+def main(location: str | None, python: str | None) -> int:
+    if system.LINUX and not any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")):
+        raise CkptscopeError(
+            "There is no display for the window; use the commands in `ckptscope --help`, or connect to this "
+            "machine from a window elsewhere (File > Connect to Host)."
+        )
+    # First, so that the service starts while Qt is being imported.
+    launched = launch_local()
+
+    from PySide6.QtWidgets import QApplication
+
+    from ckptscope.service.client import ProcessService
+    from ckptscope_gui.window import MainWindow
+
+    app = QApplication(["ckptscope"])
+    app.setApplicationName("ckptscope")
+    app.setDesktopFileName("ckptscope")
+    window = MainWindow(ProcessService(launched), python=python)
+    sys.excepthook = window.show_unexpected
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: app.exit(1))
+    if location:
+        window.open_location(location)
+    window.show()
+    status = app.exec()
+    window.close()
+    return status

@@ -1,0 +1,56 @@
+"""A strip with one message and at most one action."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from PySide6.QtGui import QColor, QGuiApplication
+from PySide6.QtWidgets import QFrame, QLabel, QToolButton
+
+from ckptscope.text import shorten
+from ckptscope_gui.theme import Theme
+from ckptscope_gui.widgets import Text, button, named, row
+
+_LONGEST = 700
+
+
+class Banner(QFrame):
+    def __init__(self, theme: Theme, name: str, closable: bool = False) -> None:
+        super().__init__()
+        self._theme, self.severity, self._details = theme, "note", ""
+        self._on_action: Callable[[], object] = bool
+        self._icon, self.text = QLabel(), Text()
+        self.action = button("", lambda: self._on_action(), primary=not closable)
+        self._copy = button("Copy Details", lambda: QGuiApplication.clipboard().setText(self._details))
+        self._close = named(QToolButton(autoRaise=True), "Dismiss")
+        self._close.clicked.connect(self.hide)
+        layout = row(self._icon, self.text, self._copy, self.action, self._close, grow=self.text)
+        layout.setContentsMargins(10, 5, 6, 5)
+        layout.setSpacing(8)
+        self.setLayout(layout)
+        self.setObjectName("banner")
+        self.setAccessibleName(name)
+        self._close.setVisible(closable)
+        self.hide()
+        theme.changed.connect(self._restyle)
+
+    def say(
+        self, severity: str, text: str, action: str = "", on_action: Callable[[], object] = bool, details: str = ""
+    ) -> None:
+        """`severity` is error, warning, note or good."""
+        self.severity, self._on_action, self._details = severity, on_action, details
+        self.text.setText(shorten(text, _LONGEST))
+        self.action.setText(action)
+        self.action.setVisible(bool(action))
+        self._copy.setVisible(bool(details))
+        self._restyle()
+        self.show()
+
+    def _restyle(self) -> None:
+        color = QColor(self._theme.severity_color(self.severity))
+        rgb = f"{color.red()}, {color.green()}, {color.blue()}"
+        self.setStyleSheet(
+            f"#banner {{ background: rgba({rgb}, 24); border: 1px solid rgba({rgb}, 90); border-radius: 6px; }}"
+        )
+        self._icon.setPixmap(self._theme.icon(self.severity, color.name()).pixmap(20, 20))
+        self._close.setIcon(self._theme.icon("close"))

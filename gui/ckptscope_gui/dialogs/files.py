@@ -1,0 +1,97 @@
+"""Choosing a path: the system's dialog on this machine, and our own for a server."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable
+
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QWidget
+
+from ckptscope.errors import UsageError
+from ckptscope.service import requests
+from ckptscope.text import format_bytes
+from ckptscope_gui.dialogs.base import FormDialog
+from ckptscope_gui.session import Session
+from ckptscope_gui.widgets import Table, button, named, row
+
+CHECKPOINTS = "Checkpoints (*.pth *.pt *.ckpt *.bin *.safetensors *.pkl *.pt2 *.ptl *.tar *.zip *.json);;All files (*)"
+OnChosen = Callable[[str], object]
+
+
+class RemoteBrowser(FormDialog):
+    """With no name typed, accepting chooses the folder that is shown."""
+
+    def __init__(
+        self, parent: QWidget, session: Session, title: str, start: str, name: str | None, chosen: OnChosen
+    ) -> None:
+        super().__init__(parent, f"{title} on {session.host}", "Open" if name is None else "Save", 640)
+        self._session, self._chosen, self._needs_name = session, chosen, name is not None
+        self.listing = requests.Listing(start, start, ())
+        self.folder, self.name, self.table = named(QLineEdit(), "Folder"), QLineEdit(name or ""), Table("Files")
+        self.table.setMinimumHeight(300)
+        self.add("Folder", row(self.folder, button("Up", lambda: self.go(self.listing.parent))))
+        self.form.addRow(self.table)
+        self.add("Name", self.name)
+        self.accept_button.setDefault(False)
+        self.folder.returnPressed.connect(lambda: self.go(self.folder.text()))
+        self.name.returnPressed.connect(self.accept_button.click)
+        self.table.itemClicked.connect(self._pick)
+        self.table.itemActivated.connect(self._enter)
+        self.finished.connect(lambda: session.jobs.abandon("browse"))
+        self.accepted.connect(lambda: chosen(posixpath.join(self.listing.path, self.name.text().strip())))
+        self.go(start)
+
+    def go(self, path: str) -> None:
+        self._session.ask("browse", requests.ListFolder(path), self._show, on_error=self.complain)
+
+    def _show(self, listing: requests.Listing) -> None:
+        self.listing = listing
+        self.complain(None)
+        self.folder.setText(listing.path)
+        self.table.clear()
+        rows = [(f"{e.name}/", "") if e.is_folder else (e.name, format_bytes(e.size)) for e in listing.entries]
+        self.table.show_rows(("Name", "Size"), rows)
+
+    def _pick(self) -> None:
+        entry = self.listing.entries[self.table.current_row()]
+        if not (entry.is_folder and self._needs_name):
+            self.name.setText(entry.name)
+
+    def _enter(self) -> None:
+        entry = self.listing.entries[self.table.current_row()]
+        if entry.is_folder:
+            self.name.setText(self.name.text() if self._needs_name else "")
+            self.go(posixpath.join(self.listing.path, entry.name))
+        else:
+            self._pick()
+            self.accept_button.click()
+
+    def commit(self) -> None:
+        if self._needs_name and not self.name.text().strip():
+            raise UsageError("Type a name for the copy.")
+
+
+def _start(session: Session) -> str:
+    return session.file.folder if session.file else "~" if session.host else ""
+
+
+def choose_existing(parent: QWidget, session: Session, title: str, chosen: OnChosen, kinds: str = CHECKPOINTS) -> None:
+    """Empty `kinds` asks for a folder."""
+    if session.host:
+        RemoteBrowser(parent, session, title, _start(session), None, chosen).open()
+    elif path := (
+        QFileDialog.getOpenFileName(parent, title, _start(session), kinds)[0]
+        if kinds
+        else QFileDialog.getExistingDirectory(parent, title, _start(session))
+    ):
+        chosen(path)
+
+
+def choose_destination(parent: QWidget, session: Session, name: str, chosen: OnChosen) -> None:
+    """Replacing is confirmed later, when the service finds that the name is taken."""
+    if session.host:
+        RemoteBrowser(parent, session, "Save", _start(session), name, chosen).open()
+        return
+    suggestion, unasked = posixpath.join(_start(session), name), QFileDialog.Option.DontConfirmOverwrite
+    if path := QFileDialog.getSaveFileName(parent, "Save the Copy", suggestion, "All files (*)", options=unasked)[0]:
+        chosen(path)

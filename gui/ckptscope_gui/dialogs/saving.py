@@ -1,0 +1,174 @@
+"""The two save dialogs, each with a live preview: devices one by one, and repairs."""
+
+from __future__ import annotations
+
+from PySide6.QtCore import Qt, QTimer
+from PySide6.QtWidgets import QCheckBox, QComboBox, QGridLayout, QLineEdit, QWidget
+
+from ckptscope.devices import parse_target
+from ckptscope.dtypes import CAST_TARGETS
+from ckptscope.errors import CkptscopeError
+from ckptscope.saving.repairs import Repairs
+from ckptscope.saving.results import SaveResult
+from ckptscope.service import requests
+from ckptscope.text import counted, format_bytes, printable
+from ckptscope_gui.dialogs.base import FormDialog
+from ckptscope_gui.session import Session
+from ckptscope_gui.widgets import Table, Text, scaled_font, text_view
+
+SaveRequest = requests.Remap | requests.Export
+_AS_SAVED, _UNCHANGED = "as saved", "unchanged"
+
+
+def remarks_of(result: SaveResult) -> list[str]:
+    return [printable(str(line)) for line in (*result.moves, *result.stayed, *result.changes, *result.notes)]
+
+
+class SaveDialog(FormDialog):
+    """`request` gives what to save, without a destination: as it is, that asks for a preview."""
+
+    def __init__(self, parent: QWidget, session: Session, title: str) -> None:
+        super().__init__(parent, title, "Save…", 760)
+        assert session.file
+        self._session, self.file = session, session.file
+        self.totals = Text("Working out the copy…")
+        self.totals.setFont(scaled_font(self, 1, bold=True))
+        self.remarks = text_view("What will change")
+        self.remarks.setFixedHeight(8 * self.fontMetrics().height())
+        self.body.insertWidget(1, self.totals)
+        self.body.insertWidget(2, self.remarks)
+        self._pause = QTimer(self, singleShot=True, interval=120)
+        self._pause.timeout.connect(self._ask_for_preview)
+        self._pause.start()
+        self.finished.connect(self._stop_previews)
+        self.accept_button.setFocus()
+
+    def request(self) -> SaveRequest:
+        raise NotImplementedError
+
+    def changed(self) -> None:
+        self._pause.start()
+
+    def _stop_previews(self) -> None:
+        self._pause.stop()
+        self._session.jobs.abandon("preview")
+
+    def _ask_for_preview(self) -> None:
+        try:
+            self._session.ask("preview", self.request(), self.show_preview, on_error=self._refuse)
+        except CkptscopeError as error:
+            self._session.jobs.abandon("preview")
+            self._refuse(error)
+
+    def _refuse(self, error: CkptscopeError) -> None:
+        self.complain(error)
+        self.totals.setText("These options cannot be saved.")
+        self.remarks.clear()
+        self.accept_button.setEnabled(False)
+
+    def show_preview(self, result: SaveResult) -> None:
+        before = self.file.summary
+        self.complain(None)
+        self.accept_button.setEnabled(True)
+        self.totals.setText(
+            f"{counted(before.tensor_count, 'tensor')}, {format_bytes(before.file_bytes)}  →  "
+            f"{counted(result.tensors, 'tensor')}, about {format_bytes(result.size)}"
+        )
+        self.remarks.setPlainText("\n".join(f"• {line}" for line in remarks_of(result)) or "Nothing else changes.")
+
+    def commit(self) -> None:
+        self.request()
+
+    def device_box(self, choices: list[str], current: str) -> QComboBox:
+        box, machine = QComboBox(editable=True), self._session.machine
+        found = [device.name for device in machine.devices] if machine else []
+        box.addItems(list(dict.fromkeys([*choices, "cpu", *found, "cuda:0", "cuda:1", "mps"])))
+        box.setCurrentText(current)
+        box.currentTextChanged.connect(self.changed)
+        return box
+
+
+class MappingDialog(SaveDialog):
+    def __init__(self, parent: QWidget, session: Session, target: str) -> None:
+        super().__init__(parent, session, "Remap Device by Device")
+        self.form.addRow(Text("This file names several devices. Choose where each should go."))
+        self.form.addRow(Text("Saved on", muted=True), Text("Goes to", muted=True))
+        self.targets = {device: self.device_box([device], target) for device in self.file.named_devices}
+        for device, box in self.targets.items():
+            self.add(printable(device).replace("&", "&&").replace("<", "‹"), box)
+
+    def request(self) -> SaveRequest:
+        mapping = {old: parse_target(box.currentText()) for old, box in self.targets.items()}
+        return requests.Remap(self.file.handle, None, None, mapping)
+
+
+class ExportDialog(SaveDialog):
+    def __init__(self, parent: QWidget, session: Session, repairs: Repairs, lead: str = "") -> None:
+        super().__init__(parent, session, "Repair and Export")
+        self.device = self.device_box([_AS_SAVED], repairs.to or _AS_SAVED)
+        self.select = QComboBox(editable=True)
+        self.select.addItems(["", *self.file.parts])
+        self.select.setCurrentText(repairs.select)
+        if editor := self.select.lineEdit():
+            editor.setPlaceholderText("everything")
+        self.strip, self.prefix = (
+            QLineEdit(repairs.strip_prefix),
+            QLineEdit(repairs.add_prefix),
+        )
+        self.dtype, self.format = QComboBox(), QComboBox()
+        self.dtype.addItems([_UNCHANGED, *CAST_TARGETS])
+        self.format.addItems([".pth", ".safetensors"])
+        self.switches = {
+            field: QCheckBox(text)
+            for field, text in {
+                "portable": "Portable: loads with default torch.load",
+                "state_dict": "Turn models into state dicts",
+                "drop_optimizer": "Drop the optimizer",
+                "compact": "Compact views",
+                "salvage": "Salvage what is whole",
+            }.items()
+        }
+        self.names = Table("Keys before and after", left=2)
+        self._lay_out(lead)
+        for box in (self.select, self.dtype, self.format):
+            box.currentTextChanged.connect(self.changed)
+        for line in (self.strip, self.prefix):
+            line.textChanged.connect(self.changed)
+        for field, switch in self.switches.items():
+            switch.setChecked(getattr(repairs, field))
+            switch.toggled.connect(self.changed)
+
+    def _lay_out(self, lead: str) -> None:
+        if lead:
+            self.form.addRow(Text(lead))
+        grid = QGridLayout()
+        fields = {"Device": self.device, "Keep only": self.select, "Strip prefix": self.strip}
+        fields |= {"Add prefix": self.prefix, "Cast to": self.dtype, "Format": self.format}
+        for at, (label, field) in enumerate(fields.items()):
+            field.setAccessibleName(label)
+            grid.addWidget(Text(label, wrap=False), at // 2, at % 2 * 2)
+            grid.addWidget(field, at // 2, at % 2 * 2 + 1)
+            grid.setColumnStretch(at % 2 * 2 + 1, 1)
+        for at, switch in enumerate(self.switches.values(), len(fields)):
+            grid.addWidget(switch, at // 2, at % 2 * 2, 1, 2)
+        grid.setHorizontalSpacing(12)
+        self.form.addRow(grid)
+        self.body.insertWidget(2, self.names, 1)
+        self.names.setMinimumHeight(150)
+        self.names.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+
+    def request(self) -> SaveRequest:
+        device, dtype = self.device.currentText().strip(), self.dtype.currentText()
+        repairs = Repairs(
+            to=None if device in (_AS_SAVED, "") else parse_target(device),
+            select=self.select.currentText().strip(),
+            strip_prefix=self.strip.text().strip(),
+            add_prefix=self.prefix.text().strip(),
+            dtype=None if dtype == _UNCHANGED else dtype,
+            **{field: switch.isChecked() for field, switch in self.switches.items()},
+        )
+        return requests.Export(self.file.handle, None, repairs, as_safetensors=bool(self.format.currentIndex()))
+
+    def show_preview(self, result: SaveResult) -> None:
+        super().show_preview(result)
+        self.names.show_rows(("Key now", "Key in the copy"), result.renamed, stretch=(0, 1))

@@ -1,0 +1,65 @@
+"""What another checkpoint adds, removes and changes."""
+
+from __future__ import annotations
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QStackedWidget
+
+from ckptscope import sources
+from ckptscope.service import requests
+from ckptscope.values.results import Diff
+from ckptscope_gui.actions import Actions
+from ckptscope_gui.session import Session
+from ckptscope_gui.widgets import EmptyPane, Table, Text, action_button, column, holder, plain_tip, row
+
+_MOST_ROWS = 1000
+
+
+class DiffTab(QStackedWidget):
+    keys_chosen = Signal(object)
+
+    def __init__(self, session: Session, actions: Actions) -> None:
+        super().__init__()
+        self._session = session
+        self.summary, self.table = Text(), Table("Differences", left=3)
+        self.addWidget(
+            EmptyPane("See which keys another checkpoint adds, removes or changes.", action_button(actions.diff))
+        )
+        self.addWidget(
+            holder(layout := column(row(self.summary, action_button(actions.diff), grow=self.summary), self.table))
+        )
+        layout.setContentsMargins(0, 6, 0, 0)
+        self.table.itemClicked.connect(lambda item: self.keys_chosen.emit((item.text(0),)))
+        session.file_changed.connect(lambda: self.setCurrentIndex(0))
+
+    def compare_with(self, location: str) -> None:
+        if file := self._session.file:
+            request = requests.CompareFiles(file.handle, location)
+            self._session.ask(
+                "diff", request, lambda diff: self._show(sources.base_name(location), diff), label="Comparing"
+            )
+
+    def _show(self, other: str, diff: Diff) -> None:
+        def figure(value: float | None) -> str:
+            return "" if value is None else f"{value:.3g}"
+
+        rows = [(name, "added", "", "", "") for name in diff.added[:_MOST_ROWS]]
+        rows += [(name, "removed", "", "", "") for name in diff.removed[:_MOST_ROWS]]
+        for change in diff.changed[:_MOST_ROWS]:
+            how = f"{change.before} → {change.after}" if change.before != change.after else ""
+            rows.append(
+                (
+                    change.name,
+                    ", ".join(change.what),
+                    how,
+                    figure(change.largest_difference),
+                    figure(change.relative_difference),
+                )
+            )
+        is_cut = len(rows) < len(diff.added) + len(diff.removed) + len(diff.changed)
+        more = [f"The first {_MOST_ROWS:,} of each kind are listed; `ckptscope diff` prints all."] * is_cut
+        self.summary.setText(" ".join([f"In {other}: {diff.summary}", *diff.notes, *more]))
+        self.table.show_rows(("Key", "Change", "From and to", "Largest", "Relative"), rows, stretch=(0, 2))
+        for item in self.table.items():
+            item.setToolTip(2, plain_tip(item.text(2)))
+        self.setCurrentIndex(1)

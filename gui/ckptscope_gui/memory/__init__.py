@@ -1,0 +1,1 @@
+"""The Memory tab: live curves, the table of runs, and the steps of one."""

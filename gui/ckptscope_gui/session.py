@@ -1,0 +1,174 @@
+"""What the window is working on: a service, its devices, the open file, and the user's load options."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from PySide6.QtCore import QObject, Signal
+
+from ckptscope import sources
+from ckptscope.errors import CkptscopeError, Disconnected
+from ckptscope.findings.model import CheckOptions, Report
+from ckptscope.jobs import Job
+from ckptscope.loading.results import LoadOptions, Machine
+from ckptscope.service import requests
+from ckptscope.service.client import ProcessService
+from ckptscope.service.launch import launch_local
+from ckptscope.service.requests import Opened, Request, Service
+from ckptscope_gui.jobs import Jobs
+from ckptscope_gui.settings import Settings
+
+R = TypeVar("R")
+
+
+class Session(QObject):
+    """Lives on the GUI thread. A None file, machine or report is one that is not known yet."""
+
+    file_changed = Signal()
+    machine_changed = Signal()
+    report_changed = Signal()
+    options_changed = Signal()
+    _lost = Signal(object, str)
+
+    def __init__(self, service: Service, settings: Settings, python: str | None, parent: QObject) -> None:
+        super().__init__(parent)
+        self.jobs, self.settings, self._python = Jobs(self), settings, python
+        self._local = self.service = self._watched(service)
+        self.host = self._location = ""
+        self.file: Opened | None = None
+        self.machine: Machine | None = None
+        self.report: Report | None = None
+        self.options = LoadOptions()
+        self.checks = CheckOptions()
+        self._lost.connect(self._on_lost)
+
+    @property
+    def python(self) -> str | None:
+        """A server's workers use the Python that serves."""
+        return None if self.host else self._python or self.settings.text("python") or None
+
+    def _watched(self, service: Service) -> Service:
+        if isinstance(service, ProcessService):
+            service.on_lost = functools.partial(self._lost.emit, service)
+        return service
+
+    def ask(self, slot: str, request: Request[R], on_result: Callable[[R], object], **options: Any) -> None:
+        self.jobs.start(slot, functools.partial(self.service.call, request), on_result, **options)
+
+    def open(self, location: str) -> None:
+        def opened(file: Opened) -> None:
+            self._location = location
+            self._set_file(file)
+
+        self.ask("open", requests.Open(location), opened, label=f"Opening {sources.base_name(location)}")
+
+    def reload(self) -> None:
+        self.open(self._location)
+
+    def open_sample(self) -> None:
+        self.ask("open", requests.MakeSample(), self.open, label="Writing the sample")
+
+    def close_file(self) -> None:
+        self._set_file(None)
+
+    def _set_file(self, file: Opened | None) -> None:
+        # A save goes on: it holds the old file by itself.
+        self.jobs.abandon_all(but=("devices", "save", "plots", "connect"))
+        if self.file:
+            self.ask(f"close {self.file.handle}", requests.Close(self.file.handle), bool, on_error=bool)
+        self.file, self.report = file, None
+        # Trust is given to one file.
+        self.options = replace(self.options, select=None, trust=False, model=None)
+        self.checks = CheckOptions(on=self.checks.on)
+        if file and not self.host:
+            self.settings.remember(file.reopen)
+        self.file_changed.emit()
+        self.options_changed.emit()
+        self.check()
+
+    def find_devices(self, fresh: bool = False) -> None:
+        self.ask("devices", requests.ListDevices(self.python, fresh), self._set_machine)
+
+    def _set_machine(self, machine: Machine | None) -> None:
+        self.machine = machine
+        self.machine_changed.emit()
+
+    def set_python(self, python: str) -> None:
+        self._python = None
+        self.settings.set("python", python)
+        self.find_devices(fresh=True)
+        self.check()
+
+    def set_options(self, options: LoadOptions) -> None:
+        changes_keys = (options.model, options.select) != (self.options.model, self.options.select)
+        self.options = options
+        self.options_changed.emit()
+        if changes_keys:
+            self.check(against=None if options.model else self.checks.against)
+
+    def check(self, **changes: Any) -> None:
+        """Asks for findings again, with these fields of `CheckOptions` changed."""
+        self.checks = replace(self.checks, **changes)
+        self._set_report(None)
+        if self.file:
+            model = None if self.checks.against else self.options.model
+            options = replace(self.checks, model=model, select=self.options.select, python=self.python)
+            request = requests.Check(self.file.handle, options)
+            self.ask("check", request, self._set_report, label="Checking", on_error=self._check_failed)
+
+    def _check_failed(self, error: CkptscopeError) -> None:
+        """Falls back to the plain check, so that a bad model or a Cancel does not cost the verdict."""
+        self.jobs.report(error)
+        if self.file and not isinstance(error, Disconnected):
+            self.checks = CheckOptions(on=self.checks.on)
+            self.ask(
+                "check", requests.Check(self.file.handle, replace(self.checks, python=self.python)), self._set_report
+            )
+
+    def _set_report(self, report: Report | None) -> None:
+        self.report = report
+        self.report_changed.emit()
+
+    def connect_to(self, remote: ProcessService, on_ready: Callable[[], object]) -> None:
+        def greet(job: Job) -> None:
+            try:
+                remote.call(requests.ListFolder("~"), job)
+                job.check()
+            except CkptscopeError:
+                remote.close()
+                raise
+
+        def ready(_: None) -> None:
+            self._switch(self._watched(remote), remote.host)
+            on_ready()
+
+        self.jobs.start("connect", greet, ready, label=f"Connecting to {remote.host}")
+
+    def disconnect_host(self) -> None:
+        self._switch(self._local, "")
+
+    def _switch(self, service: Service, host: str) -> None:
+        old, self.file = self.service, None
+        self.jobs.abandon_all()
+        self.service, self.host = service, host
+        self._set_machine(None)
+        self._set_file(None)
+        if old is not self._local:
+            self.jobs.start("hang up", lambda _: old.close(), bool)
+        self.find_devices()
+
+    def _on_lost(self, service: Service, message: str) -> None:
+        if service is self._local:
+            self._local = self._watched(ProcessService(launch_local()))
+        if service is self.service:
+            self._switch(self._local, "")
+            self.jobs.report(Disconnected(message))
+
+    def close(self) -> None:
+        self.jobs.abandon_all()
+        for service in {self.service, self._local}:
+            service.close()
+        self.jobs.wait()

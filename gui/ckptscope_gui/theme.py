@@ -1,0 +1,121 @@
+"""Light and dark: the palette, the style sheet, icons and device colours."""
+
+from __future__ import annotations
+
+import zlib
+
+from PySide6.QtCore import QByteArray, QObject, Qt, Signal
+from PySide6.QtGui import QColor, QGuiApplication, QIcon, QPainter, QPalette, QPixmap
+from PySide6.QtSvg import QSvgRenderer
+from PySide6.QtWidgets import QApplication
+
+from ckptscope.devices import index_of, kind_of
+from ckptscope_resources import FOLDER
+from ckptscope_resources.palettes import DARK, LIGHT, Palette
+
+MODES = ("system", "light", "dark")
+_ICON_PIXELS = 64
+_STYLE = """
+QPushButton {{ padding: 5px 12px; border: 1px solid {border}; border-radius: 5px; background: {surface}; }}
+QPushButton:hover {{ background: {selection}; }}
+QPushButton:focus {{ border-color: {accent}; background: {selection}; }}
+QPushButton:disabled {{ color: {muted}; background: {window}; }}
+QPushButton[primary="true"]:enabled {{ background: {accent}; color: {on_accent}; border-color: {accent}; }}
+QPushButton[primary="true"]:focus {{ border-color: {text}; text-decoration: underline; }}
+QPushButton:flat {{ border-color: transparent; background: transparent; color: {accent}; }}
+QPushButton:flat:focus, QPushButton:flat:hover {{ background: {selection}; }}
+QLabel[muted="true"] {{ color: {muted}; }}
+QLabel[error="true"] {{ color: {error}; }}
+QTreeView, QListView, QPlainTextEdit, QTableView {{ border: 1px solid {border}; }}
+QTreeView:focus, QListView:focus, QTableView:focus {{ border-color: {accent}; }}
+QHeaderView {{ background: {surface}; }}
+QHeaderView::section {{
+    background: {surface}; color: {muted}; border: 0; border-bottom: 1px solid {border}; padding: 3px 5px;
+}}
+QLineEdit {{ padding: 3px; border: 1px solid {border}; border-radius: 4px; background: {surface}; }}
+QLineEdit:focus {{ border-color: {accent}; }}
+QComboBox QLineEdit, QSpinBox QLineEdit {{ padding: 0; border: 0; }}
+QTabWidget::pane {{ border: 0; border-top: 1px solid {border}; top: -1px; }}
+QTabBar::tab {{ padding: 5px 14px; border: 0; border-bottom: 2px solid transparent; color: {muted}; }}
+QTabBar::tab:selected {{ color: {text}; border-bottom-color: {accent}; }}
+QTabBar::tab:focus {{ background: {selection}; }}
+QSplitter::handle {{ background: transparent; }}
+QStatusBar::item {{ border: 0; }}
+QFrame#drop {{ border: 2px dashed {border}; border-radius: 14px; background: {surface}; }}
+"""
+
+
+class Theme(QObject):
+    changed = Signal()
+
+    def __init__(self, mode: str, parent: QObject) -> None:
+        super().__init__(parent)
+        self.colors: Palette = LIGHT
+        self._icons: dict[tuple[str, str], QIcon] = {}
+        if not _application().styleSheet():
+            QApplication.setStyle("Fusion")
+        QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply)
+        self.set_mode(mode)
+
+    def set_mode(self, mode: str) -> None:
+        self.mode = mode if mode in MODES else "system"
+        self._apply()
+
+    def _apply(self) -> None:
+        system_is_dark = QGuiApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
+        colors = self.colors = DARK if self.mode == "dark" or (self.mode == "system" and system_is_dark) else LIGHT
+        palette, role = QPalette(QColor(colors.window)), QPalette.ColorRole
+        for color, roles in (
+            (colors.surface, (role.Base, role.Button, role.ToolTipBase)),
+            (colors.stripe, (role.AlternateBase,)),
+            (colors.text, (role.Text, role.WindowText, role.ButtonText, role.HighlightedText, role.ToolTipText)),
+            (colors.muted, (role.PlaceholderText,)),
+            (colors.selection, (role.Highlight,)),
+            (colors.accent, (role.Link, role.Accent)),
+            (colors.border, (role.Mid, role.Dark)),
+        ):
+            for each in roles:
+                palette.setColor(each, QColor(color))
+        for each in (role.Text, role.WindowText, role.ButtonText):
+            palette.setColor(QPalette.ColorGroup.Disabled, each, QColor(colors.muted))
+        QApplication.setPalette(palette)
+        _application().setStyleSheet(_STYLE.format(**colors._asdict()))
+        self.changed.emit()
+
+    def icon(self, name: str, color: str | None = None) -> QIcon:
+        color = color or self.colors.text
+        if (name, color) not in self._icons:
+            drawing = (FOLDER / "icons" / f"{name}.svg").read_text().replace("currentColor", color)
+            pixmap = QPixmap(_ICON_PIXELS, _ICON_PIXELS)
+            pixmap.fill(Qt.GlobalColor.transparent)
+            with QPainter(pixmap) as painter:
+                QSvgRenderer(QByteArray(drawing.encode())).render(painter)
+            self._icons[name, color] = QIcon(pixmap)
+            self._icons[name, color].addPixmap(pixmap, QIcon.Mode.Selected)
+        return self._icons[name, color]
+
+    def severity_color(self, severity: str) -> str:
+        return {"error": self.colors.error, "warning": self.colors.warning, "good": self.colors.good}.get(
+            severity, self.colors.accent
+        )
+
+    def device_color(self, device: str) -> QColor:
+        if device in ("", "mixed", "meta"):
+            return QColor(self.colors.muted)
+        if device == "cpu":
+            return QColor(self.colors.cpu)
+        others = [self.colors.series[at] for at in (1, 2, 3, 4, 7, 6)]
+        first = 0 if kind_of(device) == "cuda" else zlib.crc32(kind_of(device).encode(errors="replace"))
+        return QColor(others[(first + index_of(device)) % len(others)])
+
+
+def translucent(color: str | QColor, alpha: int) -> QColor:
+    tinted = QColor(color)
+    tinted.setAlpha(alpha)
+    return tinted
+
+
+def _application() -> QApplication:
+    app = QApplication.instance()
+    assert isinstance(app, QApplication)
+    return app

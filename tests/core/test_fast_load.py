@@ -1,0 +1,131 @@
+import io
+import json
+import os
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ckptscope
+from ckptscope import system
+from support import files, trees, troubles
+
+
+@given(tree=trees.TREES, legacy=st.booleans())
+def test_equals_torch_load(tmp_path, tree, legacy):
+    path = files.save(tree, tmp_path / "f", "cuda:0", legacy)
+    ours, theirs = ckptscope.load(path, "cpu", verify=True), torch.load(path, "cpu")
+    files.assert_same(ours, theirs)
+    assert trees.sharing(ours) == trees.sharing(theirs)
+    assert [(t.stride(), t.storage_offset()) for t in trees.leaves(ours)] == [
+        (t.stride(), t.storage_offset()) for t in trees.leaves(theirs)
+    ]
+
+
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("kind", ["zip", "legacy", "deflated", "no direct reads"])
+def test_large_storages_of_odd_sizes(tmp_path, cached, kind, monkeypatch):
+    state = {str(size): torch.rand(size) for size in (1, 262_144, 262_145, 2_097_153, 5_000_001)}
+    path = files.save(state, tmp_path / "f", legacy=kind == "legacy")
+    if kind == "deflated":
+        path = files.zipped(tmp_path / "g", files.records(path), compression=8)
+    if kind == "no direct reads":
+        monkeypatch.setattr(system, "open_direct", lambda fd: None)
+    monkeypatch.setattr(system, "is_cached", lambda path: cached)
+    loaded = ckptscope.load(path)
+    files.assert_same(loaded, state)
+    assert [t.untyped_storage().nbytes() for t in loaded.values()] == [t.nbytes for t in state.values()]
+
+
+def test_tensors_own_their_memory(tmp_path):
+    loaded = ckptscope.load(files.save(files.big_weights(2, 32), tmp_path / "f"))
+    (tmp_path / "f").write_bytes(b"")
+    before = psutil.Process().memory_info().rss
+    del loaded["layer1.weight"]
+    assert before - psutil.Process().memory_info().rss > 30 * files.MIB
+    weight = torch.nn.Parameter(loaded["layer0.weight"])
+    weight.sum().backward()
+    torch.optim.SGD([weight], lr=1).step()
+    assert torch.equal(torch.load(io.BytesIO(files.to_bytes(weight))), files.big_weights(1, 32)["layer0.weight"] - 1)
+
+
+def test_special_tensors(tmp_path):
+    state = {
+        "s": torch.eye(3).to_sparse(),
+        "q": torch.quantize_per_tensor(torch.rand(3), 0.1, 0, torch.qint8),
+        "u": torch.ones(2, dtype=torch.uint16),
+    }
+    files.assert_same(ckptscope.load(files.save(state, tmp_path / "f")), state)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("truncated", "lacks the data"), ("bitflip", "0.weight"), ("os.system", "refuses"), ("npu", "no npu:0")],
+)
+def test_raises_our_error(tmp_path, name, words):
+    with pytest.raises(ckptscope.CkptscopeError, match=words):
+        ckptscope.load(troubles.CASES[name][2](tmp_path / "f"), verify=True)
+    assert not (tmp_path / "f.ran").exists()
+
+
+def test_a_file_that_shrinks_mid_load_returns_nothing(tmp_path):
+    path = files.save(files.big_weights(2), tmp_path / "f")
+    allocate = system.allocate_pages
+    with (
+        mock.patch.object(system, "allocate_pages", lambda size: (os.truncate(path, 9 << 20), allocate(size))[1]),
+        pytest.raises(ckptscope.CkptscopeError),
+    ):
+        ckptscope.load(path)
+
+
+def test_fills_a_model_in_place(tmp_path):
+    state = files.training_checkpoint("module.")["state_dict"]
+    state["module.0.weight"] = state["module.0.weight"].t().contiguous().t()
+    state["module.2.weight"] = state["module.2.weight"].half()
+    path, model, reference = files.save({"model": state}, tmp_path / "f", "cuda:0"), files.net(), files.net()
+    address = model[0].weight.data_ptr()
+    with pytest.raises(ckptscope.CkptscopeError, match="left as it was"):
+        ckptscope.load(path, into=model)
+    files.assert_same(model.state_dict(), files.weights())
+    ckptscope.load(path, into=model, prefix="model.module.")
+    reference.load_state_dict({key.removeprefix("module."): value for key, value in state.items()})
+    files.assert_same(model.state_dict(), reference.state_dict())
+    assert model[0].weight.data_ptr() == address
+
+
+ON_DEVICE = """
+import json, sys, torch, ckptscope, ckptscope.worker.fast_load
+def status(field):
+    return next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith(field))
+path, device = sys.argv[1:]
+torch.ones(1).to(device)
+open("/proc/self/clear_refs", "w").write("5")
+before = status("VmRSS")
+ours = ckptscope.load(path, device)
+is_twin = device.startswith("twin")
+host = status("VmHWM") - before - (torch.accelerator.memory_allocated(0) if is_twin else 0)
+counters = torch.twin.counters() if is_twin else None
+theirs = torch.load(path)
+same = all(torch.equal(ours[key].cpu(), theirs[key]) for key in theirs)
+print(json.dumps([host, same, {key: t.device.type for key, t in ours.items()}, counters]))
+"""
+
+
+@pytest.mark.skipif(not system.LINUX, reason="reads /proc")
+@pytest.mark.parametrize("mib", [24, 160])
+def test_host_memory_stays_flat_on_the_way_to_a_device(tmp_path, accelerator, mib):
+    path = files.save({**files.big_weights(2, mib), "rng": torch.get_rng_state()}, tmp_path / "f")
+    host, same, devices, counters = json.loads(files.python(ON_DEVICE, path, accelerator))
+    kind = accelerator.partition(":")[0]
+    assert (same, devices) == (True, {"layer0.weight": kind, "layer1.weight": kind, "rng": "cpu"})
+    assert host < 32 * files.MIB
+    if counters:
+        pieces = 2 * mib // 4
+        assert (counters["pinned_async_copies_in"], counters["events_recorded"], counters["events_awaited"]) == (
+            pieces,
+            pieces,
+            pieces - 4,
+        )

@@ -1,0 +1,255 @@
+import argparse
+import csv
+import io
+import os
+import textwrap
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import ckptscope
+from ckptscope.loading import reports
+from ckptscope.loading.allocator import device_usage
+from ckptscope.loading.compare import compare
+from ckptscope.loading.plan import LoadPlan
+from ckptscope.loading.predict import predict
+from ckptscope.loading.results import LoadOptions, RunUpdate
+from ckptscope.steps import MAP_STYLES
+from ckptscope.strategies import all_strategies
+from support import files, troubles
+
+W = 64 * files.MIB
+MODEL = """
+    import torch
+    from torch import nn
+    class Net(nn.Module):
+        def __init__(self, width=4):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(9, width), nn.Linear(width, 9)
+            self.head.weight = self.embed.weight
+            self.register_buffer("cache", torch.ones(2), persistent=False)
+"""
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return files.save(files.big_weights(), tmp_path_factory.mktemp("weights") / "w.pth")
+
+
+@pytest.fixture
+def own_model(tmp_path):
+    """A DataParallel training checkpoint, and the spec of its model."""
+    (tmp_path / "my net.py").write_text(textwrap.dedent(MODEL))
+    shared = torch.arange(27.0).view(9, 3)
+    state = {"module.embed.weight": shared, "module.head.weight": shared, "module.head.bias": torch.ones(9)}
+    return files.save({"epoch": 1, "it's": state}, tmp_path / "it's.pth"), f"{tmp_path / 'my net.py'}:Net(width=3)"
+
+
+def measure(path, *strategies, job=None, **options):
+    with ckptscope.open(path) as checkpoint:
+        return compare(checkpoint, LoadOptions(strategies=strategies, **options), job or ckptscope.Job())
+
+
+def foresee(path, **options):
+    with ckptscope.open(path) as checkpoint:
+        return {run.strategy: run for run in predict(checkpoint, LoadOptions(**options), None, ckptscope.Job()).runs}
+
+
+def test_host_peaks_on_the_cpu(weights):
+    result, predicted = files.run_json("compare", weights, "--device", "cpu"), foresee(weights)
+    peaks = {run["strategy"]: run["peak_host_bytes"] / W for run in result["runs"]}
+    assert peaks == pytest.approx({"cpu-then-move": 2, "mmap": 1, "meta-assign": 0, "stream": 1}, abs=0.08)
+    assert peaks == pytest.approx({name: run.peak_host_bytes / W for name, run in predicted.items()}, abs=0.08)
+    assert result["runs"][2]["peak_mapped_bytes"] >= 0.95 * W
+    assert (result["recommended"], result["same_weights"]) == ("meta-assign", True)
+
+
+def test_the_table_holds_on_a_device(weights, accelerator):
+    result, device = measure(weights, device=accelerator), accelerator
+    table = {
+        "as-saved": ("cpu", "cpu", 0, 0),
+        "map-only": (device, "cpu", 1, 1),
+        "map-then-move": (device, device, 1, 2),
+        "move-then-map": (device, device, 2, 2),
+        "cpu-then-move": ("cpu", device, 1, 1),
+        "mmap": ("cpu", device, 1, 1),
+        "meta-assign": (device, device, 1, 1),
+        "stream": (device, device, 1, 1),
+    }
+    for runs in (result.runs, foresee(weights, device=device, gpu_memory=W).values()):
+        assert {
+            r.strategy: (
+                r.state_dict_device,
+                r.model_device,
+                round(r.peak_device_bytes / W, 1),
+                r.host_to_device_bytes / W,
+            )
+            for r in runs
+        } == table
+    steps = result.runs[1].steps
+    assert (steps[0].name, steps[3].name, steps[3].device_to_host_bytes) == ("start the device", "load_state_dict", W)
+    assert result.same_weights
+    assert "leaves the model on cpu" in result.verdict
+
+
+@pytest.mark.parametrize("style", MAP_STYLES[1:])
+def test_every_way_to_write_map_location_agrees(weights, accelerator, style):
+    (run,) = measure(weights, "map-only", device=accelerator, map_location=style).runs
+    assert (run.state_dict_device, run.model_device, run.host_to_device_bytes) == (accelerator, "cpu", W)
+
+
+def test_running_out_of_device_memory(weights, accelerator, monkeypatch):
+    monkeypatch.setenv("TWIN_CAPACITY", str(W * 3 // 2))
+    if accelerator.startswith("cuda"):
+        share = W * 1.5 / torch.cuda.get_device_properties(0).total_memory
+        monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"per_process_memory_fraction:{share:.6f}")
+    elif not accelerator.startswith("twin"):
+        pytest.skip("this device's memory cannot be capped")
+    done = files.run("compare", weights, "--device", accelerator, "--strategy", "move-then-map", "--json")
+    (run,) = reports.from_json(done.stdout).runs
+    assert (run.status, run.steps[-1].name) == ("failed", "torch.load")
+    assert "out of memory" in run.message
+    assert max(sample.allocated or 0 for sample in run.samples) >= W
+    assert not accelerator.startswith("twin") or "not expected to fit" in done.stderr
+
+
+def workers():
+    return [
+        child
+        for child in psutil.Process().children(recursive=True)
+        if child.status() != "zombie" and "start.py" in child.cmdline()[-1]
+    ]
+
+
+@pytest.mark.parametrize("status", ["killed", "cancelled"])
+def test_a_stopped_run_keeps_its_curve_and_leaves_no_worker(weights, status):
+    def stop(event):
+        if isinstance(event, RunUpdate) and event.run.samples and event.run.status == "running":
+            job.token.cancel() if status == "cancelled" else [worker.kill() for worker in workers()]
+
+    job = ckptscope.Job(stop)
+    (run,) = measure(weights, "cpu-then-move", job=job).runs
+    assert (run.status, bool(run.samples), workers()) == (status, True, [])
+
+
+def test_assign_splits_ties_and_leaves_buffers_on_meta(own_model):
+    result = measure(own_model[0], "meta-assign", "stream", model=own_model[1])
+    assert (result.runs[0].split_ties, result.runs[0].left_on_meta) == ((("embed.weight", "head.weight"),), ("cache",))
+    assert (result.recommended, result.same_weights) == ("stream", True)
+
+
+@pytest.mark.parametrize("name", all_strategies())
+def test_copied_code_runs_as_it_is(own_model, name):
+    with ckptscope.open(own_model[0]) as checkpoint:
+        plan = LoadPlan(checkpoint, LoadOptions(model=own_model[1]))
+    code = plan.snippet(plan.candidate(name).steps)
+    assert files.python(f"{code}\nprint(model.head.weight.sum().item())") == "351.0\n"
+
+
+REFUSED = {
+    "call": lambda p: files.save(
+        {"args": argparse.Namespace(net=files.net()), "x": troubles.Runs(f"{p}.ran")}, p, "cuda:0"
+    ),
+    "legacy": lambda p: files.save([torch.ones(2), {"x": troubles.Runs(f"{p}.ran")}], p, "cuda:0", legacy=True),
+    "pickle": lambda p: files.dump({"w": torch.ones(2), "x": troubles.Runs(f"{p}.ran")}, p, "cuda:0"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_refused_file_runs_without_its_code(tmp_path, kind, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    result = measure(REFUSED[kind](tmp_path / "f"), "cpu-then-move", "stream")
+    assert [(run.status, run.message) for run in result.runs] == [("done", "")] * 2
+    assert result.same_weights
+    assert "--portable" in result.runs[0].code
+    assert not (tmp_path / "f.ran").exists()
+
+
+def test_trust_runs_the_files_code(tmp_path):
+    (run,) = measure(REFUSED["call"](tmp_path / "f"), "cpu-then-move", trust=True).runs
+    assert (run.status, (tmp_path / "f.ran").exists()) == ("done", True)
+
+
+def test_other_formats_use_their_own_loaders(tmp_path):
+    save_file(dict(files.weights()), tmp_path / "m.safetensors")
+    for path, call in (
+        (tmp_path / "m.safetensors", "load_file(path)"),
+        (files.traced_on_gpu(tmp_path / "traced")[0], "torch.jit.load("),
+        (files.sharded(tmp_path / "shards", files.weights(), tag="cuda:0"), "for shard in shards"),
+    ):
+        (run,) = measure(path, "cpu-then-move").runs
+        assert (run.status, run.model_device, call in run.code) == ("done", "cpu", True)
+
+
+def test_mmap_says_why_it_cannot_apply(tmp_path):
+    members = files.records(files.save(files.weights(), tmp_path / "a"))
+    for path, words in (
+        (files.save(files.weights(), tmp_path / "old", legacy=True), "before torch 1.6"),
+        (files.zipped(tmp_path / "packed", members, compression=8), "wrong values"),
+    ):
+        (run,) = measure(path, "mmap").runs
+        assert (run.status, words in run.message) == ("failed", True)
+
+
+def test_repeats_cold_runs_and_reports(weights):
+    result = measure(weights, "mmap", repeat=3, cold=True)
+    (run,) = result.runs
+    assert run.seconds == sorted(run.repeat_seconds)[1]
+    assert run.cache.startswith(("cold", "unknown"))
+    assert reports.from_json(reports.to_json(result)) == result
+    rows = list(csv.DictReader(io.StringIO(reports.to_csv(replace(result, file="=1+1")))))
+    assert (len(rows), rows[0]["file"]) == (len(run.steps), "'=1+1")
+
+
+def test_a_comparison_of_version_1_opens():
+    saved = (
+        '{"version": 1, "file": "f", "device": "cpu", "weights": "", "weights_bytes": 4, "verdict": "v", "runs": [%s]}'
+    )
+    run = '{"strategy": "mmap", "title": "t", "status": "done", "samples": [{"time": 0, "private": 5}]}'
+    assert reports.from_json(saved % run).runs[0].samples[0].private == 5
+    for bad in (saved.replace("1", "2") % "", saved % "3", "[]"):
+        with pytest.raises(ckptscope.CkptscopeError):
+            reports.from_json(bad)
+
+
+def test_will_it_fit(weights, no_gpu):
+    runs = foresee(weights, device="cuda:0", gpu_memory=W * 3 // 2)
+    assert [name for name, run in runs.items() if not run.fits] == ["move-then-map"]
+    assert {run["fits"] for run in files.run_json("predict", weights, "--device", "cuda:0")["runs"]} == {None}
+
+
+@pytest.mark.parametrize(
+    ("requests", "allocated", "reserved"),
+    [
+        ([1 / 2**20], 1 / 2048, 2),
+        ([1, 1, 1], 3, 4),
+        ([6, 6, 6, 6], 24, 40),
+        ([9.5, 9.5], 20, 20),
+        ([11], 12, 12),
+        ([10.5], 10.5, 12),
+    ],
+)
+def test_the_allocator_model(requests, allocated, reserved):
+    assert device_usage(int(mib * files.MIB) for mib in requests) == (allocated * files.MIB, reserved * files.MIB)
+
+
+def test_a_users_files_cannot_shadow_the_workers_imports(own_model, tmp_path):
+    for name in ("random", "queue", "torch", "ckptscope", "channel"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    result = files.run_json("compare", own_model[0], "--strategy", "mmap", "--model", own_model[1], cwd=tmp_path)
+    assert result["runs"][0]["status"] == "done"
+
+
+def test_workers_run_in_a_python_without_ckptscope(weights, tmp_path):
+    files.python("import sys, venv; venv.create(sys.argv[1], symlinks=True)", tmp_path / "env")
+    arguments = ("compare", weights, "--strategy", "stream", "--python", tmp_path / "env")
+    assert "cannot import torch" in files.run(*arguments, status=1).stderr
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    installed = os.path.dirname(os.path.dirname(torch.__file__))
+    for name in os.listdir(installed):
+        if not any(word in name.lower() for word in ("ckptscope", "psutil", "numpy", "click", ".pth")):
+            (packages / name).symlink_to(f"{installed}/{name}")
+    assert files.run_json(*arguments)["runs"][0]["status"] == "done"

@@ -1,0 +1,98 @@
+"""Fuzzes the readers and writers with atheris: only CkptscopeError may escape.
+
+pip install atheris
+python tests/fuzz.py seeds CORPUS
+python tests/fuzz.py CORPUS -max_total_time=600 -timeout=20
+"""
+
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+
+def seeds(folder):
+    import torch
+
+    from support import files, troubles
+
+    special = {
+        "sparse": torch.eye(2).to_sparse(),
+        "quantized": torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+        "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+        "blob": files.to_bytes(torch.ones(1), "cuda:0"),
+        "generator": torch.Generator().device,
+    }
+    made = [
+        make(folder / f"seed {name}")
+        for name, (_, _, make) in troubles.CASES.items()
+        if name not in ("view", "unpacked")
+    ]
+    made += [
+        files.save(special, folder / "special", "cuda:0", legacy=True),
+        files.save(torch.nn.DataParallel(torch.nn.Linear(1, 1)), folder / "parallel", legacy=True, pickle_protocol=4),
+        files.old_class_tensor(folder / "old", b"torch.cuda", b"cuda:0"),
+        files.zipped(folder / "bundle", {"a.pth": files.to_bytes(torch.ones(1)), "b": files.to_bytes({}, legacy=True)}),
+    ]
+    torch.export.save(torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1),)), exported := io.BytesIO())
+    return [exported.getvalue(), *(path.read_bytes() for path in made)]
+
+
+def exercise(data, folder):
+    """Does all that can be done with a file. Returns whether it opened."""
+    from ckptscope import CkptscopeError, Job, codec, formats
+    from ckptscope.contents.summary import summarise
+    from ckptscope.contents.tree import Order, Tree
+    from ckptscope.findings.model import CheckOptions
+    from ckptscope.findings.report import check
+    from ckptscope.loading.predict import predict
+    from ckptscope.loading.results import LoadOptions
+    from ckptscope.saving.export import export
+    from ckptscope.saving.remap import remap
+    from ckptscope.saving.repairs import Repairs
+
+    (path := folder / "input").write_bytes(data)
+    try:
+        checkpoint = formats.open_checkpoint(path, alone=True)
+    except CkptscopeError:
+        return False
+    # An expanded tensor may have any number of elements, and reading them all is slow but no fault.
+    is_small, out = checkpoint.parameters < 1 << 20, folder / "output"
+    actions = [
+        lambda: codec.encode((summarise(checkpoint), Tree(checkpoint).view(Order(sort="label"), (), (), None))),
+        lambda: check(checkpoint, CheckOptions(on="cpu", verify=is_small), None, Job()),
+        lambda: predict(checkpoint, LoadOptions("cuda:0", gpu_memory=1 << 30), None, Job()),
+        lambda: remap(checkpoint, out, "cuda:1", None, Job(), force=True),
+        lambda: export(checkpoint, out if is_small else None, Repairs(portable=True, salvage=True), Job(), force=True),
+        lambda: export(checkpoint, None, Repairs(to="cpu", dtype="float16"), Job()),
+    ]
+    with checkpoint:
+        for action in actions:
+            with contextlib.suppress(CkptscopeError):
+                action()
+    return True
+
+
+def main(folder):
+    if sys.argv[1] == "seeds":
+        Path(sys.argv[2]).mkdir(exist_ok=True)
+        for number, seed in enumerate(seeds(folder)):
+            Path(sys.argv[2], f"seed-{number}").write_bytes(seed)
+        return
+    import atheris
+
+    with atheris.instrument_imports(include=["ckptscope"]):
+        from ckptscope import discovery
+        from ckptscope.pickles import traced  # noqa: F401
+
+        discovery.modules("ckptscope.formats")
+        discovery.modules("ckptscope.findings.rules")
+        exercise(b"\x80\x02}.", folder)
+    atheris.Setup(sys.argv, lambda data: exercise(data, folder))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

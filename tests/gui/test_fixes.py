@@ -1,0 +1,106 @@
+import pytest
+import torch
+from PySide6.QtCore import Qt
+
+from support import files, troubles
+
+
+def test_data_parallel_in_two_clicks_and_the_file_dialog(user, tmp_path):
+    user.drop(files.save(files.training_checkpoint("module."), tmp_path / "f.pth", "cuda:0"))
+    user.click(user.space.verdict.action)
+    dialog = user.dialog()
+    user.until(dialog.names.items)
+    assert [dialog.names.items()[0].text(at) for at in (0, 1)] == ["state_dict.module.0.weight", "0.weight"]
+    with user.saving_as(tmp_path / "out.pth"):
+        user.click(dialog.accept_button)
+        user.settle()
+    files.net().load_state_dict(torch.load(tmp_path / "out.pth"), strict=True)
+
+
+def test_every_fix_works_from_the_banner(user, tmp_path):
+    for name in troubles.CASES.keys() - set(troubles.WITHOUT_FIX):
+        user.drop(troubles.CASES[name][2](tmp_path / name))
+        if name == "bitflip":
+            user.window.commands.verify.trigger()
+            user.settle()
+        with user.saving_as(tmp_path / f"{name}.fixed"):
+            user.click(user.space.verdict.action)
+            if user.window.session.report.fix.needs_export:
+                user.click(user.dialog().accept_button)
+            user.settle()
+        user.click(user.window.message.action)
+        user.settle()
+        assert (user.window.session.file.summary.name, user.space.verdict.severity) == (f"{name}.fixed", "good")
+
+
+def test_clicking_a_finding_selects_its_rows(user, qtbot, tmp_path):
+    shared = torch.ones(2)
+    user.drop(
+        files.save(
+            {**{f"m.{n}.deep.w": torch.ones(1) for n in range(99)}, "m.7.a.w": shared, "m.90.b.w": shared},
+            tmp_path / "f",
+        )
+    )
+    user.window.commands.tabs[2].trigger()
+    findings = user.space.findings.list
+    qtbot.mouseClick(
+        findings.viewport(), Qt.MouseButton.LeftButton, pos=findings.visualItemRect(findings.item(0)).center()
+    )
+    user.settle()
+    assert user.space.tree.selected_keys() == ["m.7.a.w", "m.90.b.w"]
+
+
+def test_safetensors_is_offered_a_pth(user, tmp_path):
+    user.drop(troubles.CASES["safetensors"][2](tmp_path / "m.safetensors"))
+    user.click(user.space.controls.remap_button)
+    with user.saving_as(tmp_path / "out.pth"):
+        user.click(user.dialog().accept_button)
+        user.settle()
+    files.net().load_state_dict(torch.load(tmp_path / "out.pth"))
+
+
+def test_checking_against_a_model(user, tmp_path):
+    user.drop(files.save({"weight": torch.ones(2, 2)}, tmp_path / "f"))
+    user.window.commands.choose_model.trigger()
+    user.dialog().model.setText("torch.nn:Linear(2, 2)")
+    user.click(user.dialog().accept_button)
+    user.settle()
+    assert [finding.keys for finding in user.window.session.report.findings] == [("bias",)]
+
+
+def test_the_tensor_tab(user, qtbot, tmp_path):
+    user.drop(
+        files.save({"w": torch.arange(24).view(2, 3, 4).bfloat16(), "m": torch.ones(1, device="meta")}, tmp_path / "f")
+    )
+    tab = user.space.tensor
+    user.window.commands.tabs[1].trigger()
+    user.space.tree.reveal(("w",))
+    user.settle()
+    assert (tab.figures["mean"].text(), tab.plots.bars.opts["height"].sum()) == ("11.5", 24)
+    for expression in ("1, :, 2:", "9"):
+        tab.expression.setText(expression)
+        qtbot.keyClick(tab.expression, Qt.Key.Key_Return)
+        user.settle()
+    assert (tab.values.item(0, 0).text(), tab.plots.image.image.shape, tab.problem.isVisible()) == ("14", (3, 2), True)
+    user.space.tree.reveal(("m",))
+    user.settle()
+    assert "no data" in tab.empty.reason.text()
+
+
+def test_compare_with(user, tmp_path):
+    user.drop(files.save({"a": torch.ones(2), "b": torch.ones(1)}, tmp_path / "a"))
+    with user.opening(files.save({"a": torch.ones(2) * 1.5}, tmp_path / "b")):
+        user.window.commands.diff.trigger()
+    user.settle()
+    assert [[item.text(at) for at in (0, 1, 3)] for item in user.space.diff.table.items()] == [
+        ["b", "removed", ""],
+        ["a", "value", "0.5"],
+    ]
+
+
+@pytest.mark.parametrize("content", [b"", b"<html><title>&lt;b&gt;</title>"])
+def test_an_unreadable_file_gets_one_sentence_and_the_open_one_stays(user, tmp_path, content):
+    user.drop(files.save(files.weights(), tmp_path / "good"))
+    user.drop(files.write(tmp_path / "bad", content))
+    assert user.window.message.text.text().startswith("bad is not a PyTorch checkpoint")
+    assert user.window.session.file.summary.name == "good"

@@ -1,0 +1,178 @@
+import psutil
+import pytest
+import torch
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QGuiApplication, QImage
+from PySide6.QtTest import QAbstractItemModelTester
+from PySide6.QtWidgets import QMessageBox
+
+from support import files
+
+W = 64 * files.MIB
+
+
+@pytest.fixture
+def on_gpu(tmp_path):
+    return files.save({"state_dict": files.big_weights(), "epoch": 1}, tmp_path / "gpu.pth", "cuda:0")
+
+
+@pytest.mark.parametrize("in_process", [False, True], ids=["own process", "through JSON"])
+def test_from_a_drop_to_a_saved_file(start, on_gpu, tmp_path, in_process, no_gpu):
+    user = start(in_process)
+    window, space = user.window, user.space
+    tester = QAbstractItemModelTester(space.tree.model, QAbstractItemModelTester.FailureReportingMode.Warning)
+    user.drop(on_gpu)
+    assert window.windowTitle().startswith("gpu.pth")
+    assert [(row.key, row.device, row.nbytes) for row in user.rows()] == [("state_dict", "cuda:0", W), ("epoch", "", 0)]
+    assert "Will not load here" in space.verdict.text.text()
+
+    live, show = [], space.memory.show_comparison
+    space.memory.show_comparison = lambda shown, *args: (live.extend(shown.runs), show(shown, *args))
+    user.click(space.controls.load_button)
+    user.settle()
+    assert any(run.status == "running" and run.samples for run in live)
+    assert space.memory.curves.host.curves[0].yData.max() == pytest.approx(128, rel=0.1)
+    assert "no GPU" in space.memory.curves.gpu.caption.text()
+
+    user.click(space.controls.compare_button)
+    user.settle()
+    assert [item.text(0) for item in space.memory.runs.items()] == [
+        "as-saved",
+        "cpu-then-move",
+        "mmap",
+        "meta-assign",
+        "stream",
+    ]
+    window.commands.copy_code.trigger()
+    assert "assign=True" in QGuiApplication.clipboard().text()
+
+    with user.saving_as(tmp_path / "cpu.pth"):
+        user.click(space.controls.remap_button)
+        user.settle()
+    files.assert_same(torch.load(tmp_path / "cpu.pth")["state_dict"], files.big_weights())
+    assert (window.message.severity, tester.model()) == ("good", space.tree.model)
+
+
+def test_the_main_job_from_the_keyboard(user, qtbot, on_gpu, tmp_path):
+    control = Qt.KeyboardModifier.ControlModifier
+    with user.opening(on_gpu):
+        qtbot.keyClick(user.window, "o", control)
+    user.settle()
+    qtbot.keyClick(user.window.focusWidget(), Qt.Key.Key_Down)
+    qtbot.keyClick(user.window.focusWidget(), "c", control)
+    assert QGuiApplication.clipboard().text().startswith("state_dict")
+    qtbot.keyClick(user.window.focusWidget(), "t", control)
+    qtbot.keyClicks(user.window.focusWidget(), "xpu:1")
+    assert user.space.controls.remap_button.text() == "Remap to GPU and Save…"
+    with user.saving_as(tmp_path / "out.pth"):
+        qtbot.keyClick(user.window.focusWidget(), "s", control)
+        user.settle()
+    assert files.tags_of(tmp_path / "out.pth") == {"xpu:1"}
+
+
+def test_the_sample(user):
+    user.click(user.window.start_page.sample_button)
+    user.settle()
+    summary = user.window.session.file.summary
+    assert (summary.devices, summary.tensor_bytes > 256 * files.MIB) == (("cuda:0",), True)
+    assert torch.load(summary.location, "cpu", mmap=True)["state_dict"]["head.weight"].std() == pytest.approx(
+        0.02, rel=0.01
+    )
+
+
+def test_the_gpu_curve_moves(accelerator, start, on_gpu):
+    user = start()
+    user.drop(on_gpu)
+    user.until(lambda: user.window.session.machine)
+    target = user.space.controls.target
+    target.setCurrentIndex(target.findData(accelerator))
+    assert "free" in target.currentText()
+    user.click(user.space.controls.load_button)
+    user.settle()
+    allocated = user.space.memory.curves.gpu.curves[0].yData
+    assert (allocated.min(), allocated.max()) == pytest.approx((0, 64), abs=1)
+    user.space.memory.curves.point_at(1e6)
+    assert "allocated 64.0 MiB" in user.space.memory.curves.gpu.caption.text()
+
+
+def test_an_absent_gpu_is_predicted_and_a_comparison_reopens(user, on_gpu, tmp_path):
+    user.drop(on_gpu)
+    user.space.controls.target.set_device("cuda:7")
+    user.click(user.space.controls.compare_button)
+    user.settle()
+    predicted = user.space.memory.comparison
+    assert user.space.memory.verdict.text().startswith("Predicted")
+    assert user.space.memory.curves.gpu.caption.text().startswith("Predicted")
+    for name in ("c.json", "c.csv", "c.png"):
+        with user.saving_as(tmp_path / name):
+            user.window.commands.export_comparison.trigger()
+        user.settle()
+    assert (tmp_path / "c.csv").read_text().startswith("file,device,predicted")
+    assert QImage(str(tmp_path / "c.png")).width() > 400
+    user.window.commands.close.trigger()
+    user.drop(tmp_path / "c.json")
+    assert (user.space.memory.comparison, user.space.memory.isVisible()) == (predicted, True)
+
+
+def test_a_run_that_will_not_fit_waits_to_be_confirmed(twin, start, on_gpu, monkeypatch):
+    monkeypatch.setenv("TWIN_CAPACITY", str(W // 2))
+    user = start()
+    user.drop(on_gpu)
+    user.space.controls.target.set_device("twin:0")
+    user.click(user.space.controls.load_button)
+    user.settle()
+    assert "not expected to fit" in user.window.message.text.text()
+    user.click(user.window.message.action)
+    user.settle()
+    assert "out of memory" in user.space.memory.verdict.text()
+
+
+@pytest.mark.parametrize("how", ["cancel", "close"])
+def test_stopping_a_load_ends_its_worker(user, on_gpu, how):
+    def workers():
+        return [
+            p
+            for p in psutil.Process().children(recursive=True)
+            if p.status() != "zombie" and "start.py" in p.cmdline()[-1]
+        ]
+
+    user.drop(on_gpu)
+    user.until(lambda: user.window.session.machine)
+    user.click(user.space.controls.compare_button)
+    user.until(lambda: user.space.memory.comparison and user.space.memory.comparison.runs)
+    if how == "cancel":
+        user.click(user.window.status.cancel_button)
+        user.settle()
+        assert user.space.memory.comparison.runs[-1].status == "cancelled"
+    else:
+        user.window.close()
+    assert workers() == []
+
+
+@pytest.mark.parametrize("answer", ["Replace", "Cancel"])
+def test_replacing_the_original_is_asked_first(user, on_gpu, monkeypatch, answer):
+    def click(box):
+        assert "the file that you opened" in box.text()
+        next(button for button in box.buttons() if answer in button.text()).click()
+
+    monkeypatch.setattr(QMessageBox, "exec", click)
+    user.drop(on_gpu)
+    with user.saving_as(on_gpu):
+        user.click(user.space.verdict.action)
+        user.settle()
+    device = "cpu" if answer == "Replace" else "cuda:0"
+    assert (files.tags_of(on_gpu), user.window.session.file.summary.devices) == ({device}, (device,))
+
+
+def test_several_devices_are_mapped_in_a_table(user, tmp_path):
+    user.drop(files.save({"a": torch.ones(1), "b": torch.ones(2)}, tmp_path / "f", lambda s: f"cuda:{s.nbytes() // 4}"))
+    user.click(user.space.controls.remap_button)
+    dialog = user.dialog()
+    dialog.targets["cuda:2"].setCurrentText("gpu")
+    user.until(lambda: "did you mean cuda:0" in dialog.problem.text())
+    dialog.targets["cuda:2"].setCurrentText("cuda:0")
+    user.until(lambda: "cuda:2 -> cuda:0" in dialog.remarks.toPlainText())
+    with user.saving_as(tmp_path / "out"):
+        user.click(dialog.accept_button)
+        user.settle()
+    assert files.load_with_tags(tmp_path / "out")[1] == ["cpu", "cuda:0"]

@@ -1,0 +1,77 @@
+"""Drives the window as a user does."""
+
+import json
+from unittest import mock
+
+from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QApplication, QDialog, QFileDialog
+
+from ckptscope import codec
+from ckptscope.jobs import Job
+from ckptscope.service import wire
+from ckptscope.service.local import LocalService
+
+PATIENCE_MS = 180_000
+
+
+class ThroughJson(LocalService):
+    """In this process, but every request, event and result makes the trip through JSON."""
+
+    def call(self, request, job):
+        def trip(value):
+            return json.loads(wire.line(value=value))["value"]
+
+        inner = Job(lambda event: job.emit(wire.read_event(trip(wire.tagged(event)))), job.token)
+        result = super().call(wire.read_request(trip(wire.tagged(request))), inner)
+        returned = codec.decode(request.result_type(), trip(codec.encode(result)))
+        assert repr(returned) == repr(result) or returned == result
+        return returned
+
+
+class Driver:
+    def __init__(self, qtbot, window):
+        self.qtbot, self.window, self.space = qtbot, window, window.workspace
+
+    def until(self, condition):
+        self.qtbot.waitUntil(lambda: bool(condition()), timeout=PATIENCE_MS)
+
+    def settle(self):
+        self.until(lambda: not self.window.session.jobs.is_running())
+
+    def click(self, button):
+        assert button.isVisible()
+        assert button.isEnabled()
+        self.qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
+
+    def drop(self, path):
+        data = QMimeData()
+        data.setUrls([QUrl.fromLocalFile(str(path))])
+        how = (
+            Qt.DropAction.CopyAction | Qt.DropAction.MoveAction,
+            data,
+            Qt.MouseButton.LeftButton,
+            Qt.KeyboardModifier.ShiftModifier,
+        )
+        QApplication.sendEvent(self.window, QDragEnterEvent(QPoint(300, 300), *how))
+        QApplication.sendEvent(self.window, dropped := QDropEvent(QPointF(300, 300), *how))
+        assert dropped.dropAction() == Qt.DropAction.CopyAction
+        self.settle()
+
+    def dialog(self):
+        def shown():
+            return [dialog for dialog in self.window.findChildren(QDialog) if dialog.isVisible()]
+
+        self.until(shown)
+        return shown()[-1]
+
+    def saving_as(self, path):
+        return mock.patch.object(QFileDialog, "getSaveFileName", return_value=(str(path), ""))
+
+    def opening(self, path):
+        return mock.patch.object(QFileDialog, "getOpenFileName", return_value=(str(path), ""))
+
+    def rows(self, parent=0):
+        model = self.space.tree.model
+        under = model.index_of(parent)
+        return [row for at in range(model.rowCount(under)) if (row := model.row_at(model.index(at, 0, under)))]
