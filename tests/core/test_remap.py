@@ -61,7 +61,7 @@ def test_there_and_back_keeps_every_value(tmp_path, remap, strict_offsets, tree,
 
 
 def test_a_round_trip_is_byte_identical(tmp_path, remap):
-    source = files.save({**files.training_checkpoint(), "none": torch.ones(0)}, tmp_path / "f.pth")
+    source = files.save({**files.weights(), "none": torch.ones(0)}, tmp_path / "f.pth")
     assert remap(remap(source, "cuda:0"), "cpu").read_bytes() == source.read_bytes()
 
 
@@ -96,6 +96,14 @@ def test_plain_pickles(tmp_path, remap, protocol):
     source.write_bytes(source.read_bytes() * 2)
     with remap(source, "cpu").open("rb") as copy:
         files.assert_same([pickle.load(copy), pickle.load(copy)], [files.weights()] * 2)
+
+
+def test_a_plain_pickle_from_python_2(tmp_path, remap):
+    with files.tagged("cuda:0"):
+        (blob,) = torch.ones(2).storage().__reduce__()[1]
+    source = b"\x80\x02ctorch.storage\n_load_from_bytes\nT" + len(blob).to_bytes(4, "little") + blob + b"\x85R."
+    copy = remap(files.write(tmp_path / "f", source), "cpu")
+    assert pickle.loads(copy.read_bytes(), encoding="bytes").tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

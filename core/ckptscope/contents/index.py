@@ -117,7 +117,7 @@ class Index:
         prefix = f"{name}." if name else ""
         for position, (key, child) in enumerate(children):
             kind = type(child)
-            if kind is Tensor and type(key) is str and child.subclass is None and child.state is None:
+            if kind is Tensor and type(key) is str and ":" not in key and child.subclass is None and not child.state:
                 self._spend(len(prefix) + len(key))
                 self.tensors.append(NamedTensor(prefix + key, child))
                 continue

@@ -12,7 +12,7 @@ from ckptscope.errors import Unreadable, damaged, over_limit
 from ckptscope.formats._foreign import explain
 from ckptscope.jobs import Job
 from ckptscope.parsing import parse_errors
-from ckptscope.pickles.inert import Builder, Document, read_document
+from ckptscope.pickles.inert import ENCODING, Builder, Document, read_document
 from ckptscope.pickles.parallel import mark_host_bound
 from ckptscope.sources import ByteSource, MemorySource, base_name, is_url
 from ckptscope.tensors import Storage, Tensor
@@ -92,6 +92,7 @@ class Probe:
             return owner.blobs[data]
 
         def open_storage(data: Any) -> Any:
+            data = data.encode(**ENCODING) if isinstance(data, str) else data  # Python 2's bytes.
             if not isinstance(data, bytes):
                 raise damaged("a nested storage is not a byte string")
             root = open_blob(data).root
@@ -103,7 +104,7 @@ class Probe:
         mark_host_bound(document.builder)
         owner.documents.append(document)
         for data in document.byte_strings():
-            if data.startswith(b"PK") or is_legacy(data):
+            if is_legacy(data) or (data.startswith(b"PK") and (b".pkl" in data or b".pt" in data)):
                 try:
                     with parse_errors():
                         open_blob(data)

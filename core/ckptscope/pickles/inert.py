@@ -118,9 +118,13 @@ class Document:
 
     def byte_strings(self) -> Iterator[bytes]:
         """Those that may be archives."""
-        for start, end, is_text in self._blobs:
-            raw = self.data[start:end]
-            yield raw.decode("utf-8", "ignore").encode("latin-1", "ignore") if is_text else raw
+        for start, end, opcode in self._blobs:
+            if opcode == pickle.UNICODE[0]:
+                yield self.data[start : end - 1].decode("raw-unicode-escape", "ignore").encode("latin-1", "ignore")
+            elif opcode in b"X\x8c\x8d":
+                yield self.data[start:end].decode("utf-8", "ignore").encode("latin-1", "ignore")
+            else:
+                yield self.data[start:end]
 
 
 def read_document(

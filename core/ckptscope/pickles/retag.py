@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from ckptscope.devices import index_of, kind_of
 from ckptscope.jobs import Job
-from ckptscope.pickles.inert import Document
+from ckptscope.pickles.inert import ENCODING, Document
 from ckptscope.pickles.parallel import Parallel, mark_host_bound, parallel_wrappers
 from ckptscope.pickles.records import Device
 from ckptscope.pickles.traced import Tracer, Use
@@ -94,7 +94,10 @@ class _Editor:
 
     def edit_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
         for use in self.tracer.long_values if blobs else ():
-            if isinstance(use.value, str):
+            if self.data.startswith(pickle.BINSTRING, use.start):
+                if (new := blobs.get(use.value.encode(**ENCODING))) is not None:
+                    self.splice(use, pickle.BINSTRING + len(new).to_bytes(4, "little") + new)
+            elif isinstance(use.value, str):
                 # Protocol 2 has no bytes: they are latin-1 text, passed to `_codecs.encode`.
                 if (new := blobs.get(use.value.encode("latin-1", "ignore"))) is not None:
                     self.splice(use, text_opcode(new.decode("latin-1")))

@@ -54,13 +54,13 @@ _ARCHIVE_STARTS = (b"PK\3\4", b"\x80", b"\xc2\x80")
 class Screening(NamedTuple):
     """`end` is None if the data stops first. `refused` is the first opcode that `weights_only` lacks.
 
-    `blobs` are the ranges of long strings that start like an archive, and whether each is text.
+    `blobs` are the ranges of long strings that start like an archive, each with its opcode.
     """
 
     end: int | None
     protocol: int
     refused: int | None
-    blobs: list[tuple[int, int, bool]]
+    blobs: list[tuple[int, int, int]]
 
 
 @functools.lru_cache(4)
@@ -124,7 +124,7 @@ def _screen(data: bytes) -> Screening:
     size, position, protocol, refused = len(data), 0, 0, None
     stack: list[int] = []
     marks: list[int] = []
-    blobs: list[tuple[int, int, bool]] = []
+    blobs: list[tuple[int, int, int]] = []
     heavy: dict[int, int] = {}
     memoized = skip_runs_until = 0
     numbered = counted = False
@@ -157,8 +157,8 @@ def _screen(data: bytes) -> Screening:
             return Screening(None, protocol, refused, blobs)
         if action == _PUSH:
             stack.append(1)
-            if prefix and position - start > SHORTEST_ARCHIVE and data.startswith(_ARCHIVE_STARTS, start + prefix):
-                blobs.append((start + prefix, position, opcode in b"X\x8c\x8d"))
+            if position - start > SHORTEST_ARCHIVE and data.startswith(_ARCHIVE_STARTS, start + prefix):
+                blobs.append((start + prefix, position, opcode))
         elif action != _OTHER:
             argument = data[start:position]
             slot = int(argument) if fixed < 0 else int.from_bytes(argument, "little")

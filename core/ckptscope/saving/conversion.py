@@ -26,6 +26,13 @@ _SIMPLE = (str, int, float, bool, bytes, type(None))
 _LONGEST_INTEGER_BITS = 2000
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    plain = tensor.copy()
+    if plain.is_parameter:
+        plain.is_parameter, plain.requires_grad, plain.state = False, False, None
+    return plain
+
+
 class Converter:
     """`is_lost` says which tensors a salvage leaves out."""
 
@@ -170,7 +177,7 @@ class Converter:
             self.changes.add(f"The model ({value.path}) became its state dict, without its other attributes", name)
             for extra in weights.keys() - state_dict(value).keys():
                 self.changes.add("Kept, although state_dict() would leave it out", dotted(name, extra))
-            return self._dict(value, weights.items(), Ordered(), name)
+            return self._dict(value, ((key, _detached(t)) for key, t in weights.items()), Ordered(), name)
         if repairs.portable and value.path not in ("torch.serialization._get_layout", "builtins.complex"):
             return self._plain(value, name)
         copy = self._remember(value, Instance(value.callee, (), []))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _MOVES = ("cuda", "xpu", "to", "cpu")
 _READS: dict[str, Any] = {"item": 0, "__float__": 0.0, "__int__": 0, "__index__": 0, "__bool__": False}
 # Constructors read these back, as in a schedule of drop rates, and they are small.
 _KEPT_REAL = ("linspace", "logspace")
+_TO_THE_CPU = re.compile(r"""\.cpu\(\)|\.to\((device=)?(torch\.device\()?["']cpu["']\)""")
 _COMPUTED_FROM = ("_orig", "_g", "_v")
 
 
@@ -44,7 +46,7 @@ class _NoMemory(TorchFunctionMode):
             frame = frame.f_back
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
         by_torch = frame.f_globals.get("__name__", "").startswith("torch.")
-        names_cpu = any(word in line for word in ('"cpu"', "'cpu'", ".cpu()")) and "cuda" not in line
+        names_cpu = _TO_THE_CPU.search(line)
         if not by_torch and not (latent and names_cpu):
             self.origins[id(result)] = _Origin(result, f"{frame.f_code.co_filename}:{frame.f_lineno}", line, latent)
 
