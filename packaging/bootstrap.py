@@ -119,6 +119,7 @@ def install_environment(extra: str) -> None:
         f".[{extra}]" if extra else ".",
         cwd=ROOT,
     )
+    run(BIN / "python", "-m", "compileall", "-q", "core", "gui", "resources", cwd=ROOT)
     stamp.touch()
 
 

@@ -90,13 +90,19 @@ class Checkpoint:
     @functools.cached_property
     def tensor_bytes(self) -> int:
         """Counts each storage once."""
-        tensors = [named.tensor for named in self.tensors]
-        storages = {storage for tensor in tensors for storage in tensor.storages}
-        return sum(s.nbytes for s in storages) + sum(t.nbytes for t in tensors if t.chunks)
+        composite = [tensor for _, tensor in self.tensors if tensor.parts or tensor.chunks]
+        storages = self._main_storages.union(*(tensor.storages for tensor in composite))
+        return sum(s.nbytes for s in storages if s) + sum(t.nbytes for t in composite if t.chunks)
+
+    @functools.cached_property
+    def _main_storages(self) -> set[Storage | None]:
+        return {tensor.storage for _, tensor in self.tensors}
 
     @functools.cached_property
     def parameters(self) -> int:
         """Counts tied tensors once."""
+        if len(self._main_storages) == len(self.tensors) and None not in self._main_storages:
+            return sum(tensor.geometry.numel for _, tensor in self.tensors)
         return sum({t.identity: t.numel for _, t in self.tensors if t.kind != "wrapper"}.values())
 
     def why_not_remappable(self) -> str:

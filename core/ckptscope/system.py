@@ -144,9 +144,9 @@ def open_direct(fd: int) -> int | None:
     return None
 
 
-def allocate_pages(size: int) -> memoryview:
+def allocate_pages(size: int, huge: bool) -> memoryview:
     """Private, page-aligned memory. Only whole huge pages are asked for, so none is wasted."""
-    if not LINUX:
+    if not LINUX or not huge:
         private = {"flags": mmap.MAP_PRIVATE} if POSIX else {}
         return memoryview(mmap.mmap(-1, size, **private))
     import ctypes
@@ -158,6 +158,16 @@ def allocate_pages(size: int) -> memoryview:
         if size >= _HUGE_PAGE:
             region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return memoryview(region)[start : start + size]
+
+
+def prefault(buffer: memoryview) -> None:
+    """Gives a buffer its pages in one call, which is much cheaper than a fault for each. Older kernels decline."""
+    if LINUX:
+        import ctypes
+
+        address, populate_write = ctypes.addressof(ctypes.c_char.from_buffer(buffer)), 23
+        lead = address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + len(buffer)), populate_write)
 
 
 def die_with_parent() -> None:

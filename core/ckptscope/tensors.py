@@ -97,12 +97,12 @@ def contiguous_stride(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @functools.lru_cache(4096)
-def _geometry(packed_shape: bytes, packed_stride: bytes | None) -> Geometry:
-    shape = tuple(array("q", packed_shape))
+def _geometry(given_shape: tuple[int, ...], given_stride: tuple[int, ...] | None) -> Geometry:
+    shape = tuple(array("q", given_shape))
     if len(shape) > limits.DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 63:
         raise damaged("a tensor has an impossible shape")
     dense = contiguous_stride(shape)
-    stride = dense if packed_stride is None else tuple(array("q", packed_stride))
+    stride = dense if given_stride is None else tuple(array("q", given_stride))
     if len(shape) != len(stride) or min(shape + stride, default=0) < 0:
         raise damaged("a tensor has an impossible shape or stride")
     numel = math.prod(shape)
@@ -149,14 +149,14 @@ class Tensor:
         offset: int = 0,
         storage: Storage | None = None,
     ) -> None:
-        # Packing rejects anything but integers, before any of it is hashed or multiplied.
-        self.geometry = geometry = _geometry(
-            array("q", shape).tobytes(), None if stride is None else array("q", stride).tobytes()
-        )
+        # Summing rejects anything but numbers, before a nest of tuples could be hashed.
+        sum(shape, sum(stride or ()))
+        self.geometry = geometry = _geometry(tuple(shape), None if stride is None else tuple(stride))
         self.dtype, self.offset, self.storage = dtype, offset, storage
         if not isinstance(offset, int) or not 0 <= offset < 1 << 63 or dtype not in ITEM_BYTES:
             raise damaged("a tensor has an impossible offset or dtype")
-        if storage and storage.nbytes and geometry.span and self._bytes(offset + geometry.span) > storage.nbytes:
+        reaches_past = storage and geometry.span and 0 < storage.nbytes < (offset + geometry.span) * ITEM_BYTES[dtype]
+        if storage and reaches_past and self.byte_range[1] > storage.nbytes:
             raise damaged("a tensor reaches past the end of its storage")
 
     def __setstate__(self, state: Any) -> None:

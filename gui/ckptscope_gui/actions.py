@@ -11,6 +11,7 @@ from ckptscope_gui.theme import MODES, Theme
 class Actions:
     def __init__(self, window: QMainWindow, theme: Theme) -> None:
         self._theme = theme
+        self.every: list[QAction] = []
         self._icons: dict[QAction, str] = {}
         bar = window.menuBar()
         file, edit, view, load, check, help_menu = map(
@@ -92,10 +93,10 @@ class Actions:
             self.diff,
         ]
         theme.changed.connect(self._paint_icons)
-        self._paint_icons()
 
     def _add(self, menu: QMenu, text: str, shortcut: str = "", icon: str = "") -> QAction:
         action = menu.addAction(text)
+        self.every.append(action)
         action.setShortcut(QKeySequence(shortcut))
         action.setIconVisibleInMenu(False)
         if icon:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -19,10 +20,14 @@ def main(location: str | None, python: str | None) -> int:
         )
     # First, so that the service starts while Qt is being imported.
     launched = launch_local()
+    gc.disable()  # The window collects by itself, on the GUI thread.
 
+    # Before Qt, whose import hook slows every later import.
+    from ckptscope.service.client import ProcessService
+
+    # isort: split
     from PySide6.QtWidgets import QApplication
 
-    from ckptscope.service.client import ProcessService
     from ckptscope_gui.window import MainWindow
 
     app = QApplication(["ckptscope"])

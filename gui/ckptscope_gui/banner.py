@@ -43,10 +43,12 @@ class Banner(QFrame):
         self.action.setText(action)
         self.action.setVisible(bool(action))
         self._copy.setVisible(bool(details))
-        self._restyle()
         self.show()
+        self._restyle()
 
     def _restyle(self) -> None:
+        if self.isHidden():
+            return
         color = QColor(self._theme.severity_color(self.severity))
         rgb = f"{color.red()}, {color.green()}, {color.blue()}"
         self.setStyleSheet(

@@ -46,6 +46,8 @@ QFrame#drop {{ border: 2px dashed {border}; border-radius: 14px; background: {su
 
 
 class Theme(QObject):
+    """Takes effect with the first `apply`."""
+
     changed = Signal()
 
     def __init__(self, mode: str, parent: QObject) -> None:
@@ -54,14 +56,14 @@ class Theme(QObject):
         self._icons: dict[tuple[str, str], QIcon] = {}
         if not _application().styleSheet():
             QApplication.setStyle("Fusion")
-        QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply)
-        self.set_mode(mode)
+        QGuiApplication.styleHints().colorSchemeChanged.connect(self.apply)
+        self.mode = mode if mode in MODES else "system"
 
     def set_mode(self, mode: str) -> None:
-        self.mode = mode if mode in MODES else "system"
-        self._apply()
+        self.mode = mode
+        self.apply()
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
         system_is_dark = QGuiApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
         colors = self.colors = DARK if self.mode == "dark" or (self.mode == "system" and system_is_dark) else LIGHT
         palette, role = QPalette(QColor(colors.window)), QPalette.ColorRole

@@ -75,7 +75,9 @@ def test_a_file_that_shrinks_mid_load_returns_nothing(tmp_path):
     path = files.save(files.big_weights(2), tmp_path / "f")
     allocate = system.allocate_pages
     with (
-        mock.patch.object(system, "allocate_pages", lambda size: (os.truncate(path, 9 << 20), allocate(size))[1]),
+        mock.patch.object(
+            system, "allocate_pages", lambda size, huge: (os.truncate(path, 9 << 20), allocate(size, huge))[1]
+        ),
         pytest.raises(ckptscope.CkptscopeError),
     ):
         ckptscope.load(path)

@@ -31,12 +31,12 @@ def test_from_a_drop_to_a_saved_file(start, on_gpu, tmp_path, in_process, no_gpu
     user.click(space.controls.load_button)
     user.settle()
     assert any(run.status == "running" and run.samples for run in live)
-    assert space.memory.curves.host.curves[0].yData.max() == pytest.approx(128, rel=0.1)
-    assert "no GPU" in space.memory.curves.gpu.caption.text()
+    assert space.memory.view.curves.host.curves[0].yData.max() == pytest.approx(128, rel=0.1)
+    assert "no GPU" in space.memory.view.curves.gpu.caption.text()
 
     user.click(space.controls.compare_button)
     user.settle()
-    assert [item.text(0) for item in space.memory.runs.items()] == [
+    assert [item.text(0) for item in space.memory.view.runs.items()] == [
         "as-saved",
         "cpu-then-move",
         "mmap",
@@ -89,10 +89,10 @@ def test_the_gpu_curve_moves(accelerator, start, on_gpu):
     assert "free" in target.currentText()
     user.click(user.space.controls.load_button)
     user.settle()
-    allocated = user.space.memory.curves.gpu.curves[0].yData
+    allocated = user.space.memory.view.curves.gpu.curves[0].yData
     assert (allocated.min(), allocated.max()) == pytest.approx((0, 64), abs=1)
-    user.space.memory.curves.point_at(1e6)
-    assert "allocated 64.0 MiB" in user.space.memory.curves.gpu.caption.text()
+    user.space.memory.view.curves.point_at(1e6)
+    assert "allocated 64.0 MiB" in user.space.memory.view.curves.gpu.caption.text()
 
 
 def test_an_absent_gpu_is_predicted_and_a_comparison_reopens(user, on_gpu, tmp_path):
@@ -101,8 +101,8 @@ def test_an_absent_gpu_is_predicted_and_a_comparison_reopens(user, on_gpu, tmp_p
     user.click(user.space.controls.compare_button)
     user.settle()
     predicted = user.space.memory.comparison
-    assert user.space.memory.verdict.text().startswith("Predicted")
-    assert user.space.memory.curves.gpu.caption.text().startswith("Predicted")
+    assert user.space.memory.view.verdict.text().startswith("Predicted")
+    assert user.space.memory.view.curves.gpu.caption.text().startswith("Predicted")
     for name in ("c.json", "c.csv", "c.png"):
         with user.saving_as(tmp_path / name):
             user.window.commands.export_comparison.trigger()
@@ -124,7 +124,7 @@ def test_a_run_that_will_not_fit_waits_to_be_confirmed(twin, start, on_gpu, monk
     assert "not expected to fit" in user.window.message.text.text()
     user.click(user.window.message.action)
     user.settle()
-    assert "out of memory" in user.space.memory.verdict.text()
+    assert "out of memory" in user.space.memory.view.verdict.text()
 
 
 @pytest.mark.parametrize("how", ["cancel", "close"])

@@ -6,60 +6,37 @@ import importlib
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-import click
-
-import ckptscope
-from ckptscope import discovery
 from ckptscope.errors import Cancelled, CkptscopeError, UsageError, unexpected
 from ckptscope.text import printable
 
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
+
+def open_window(file: str | None, python: str | None) -> int:
+    try:
+        # By name: the core never depends on the window.
+        return int(importlib.import_module("ckptscope_gui.app").main(file, python))
+    except ImportError as error:
+        raise CkptscopeError(
+            f"The window cannot start ({error}); run `python3 packaging/bootstrap.py app` to see to Qt's "
+            "libraries, or use the commands in `ckptscope --help`."
+        ) from None
 
 
-class _Commands(click.Group):
-    """Imports only the command that is run. Anything that is not a command is for the window."""
+def _dispatch(arguments: list[str]) -> int:
+    """A bare `ckptscope [FILE]` has nothing to parse, and the window opens sooner without click."""
+    is_bare = len(arguments) < 2 and not any(word.isalpha() or word.startswith("-") for word in arguments)
+    if is_bare and "_CKPTSCOPE_COMPLETE" not in os.environ:
+        return open_window(arguments[0] if arguments else None, None)
+    from ckptscope.cli._group import run_command
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return discovery.module_names(__name__)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
-        return command
-
-    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        from click.shell_completion import CompletionItem
-
-        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own = (*self.list_commands(ctx), "--help", "-h", "--version")
-        if not ctx.resilient_parsing and (not args or args[0] not in own):
-            is_bare_word = args and args[0].isalpha() and not os.path.exists(args[0])
-            args = args if is_bare_word else ["window", *args]
-        return super().parse_args(ctx, args)
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(ckptscope.__version__, message="ckptscope %(version)s")
-def cli() -> None:
-    """See what is in a PyTorch checkpoint, move it to any device, and watch what loading it costs.
-
-    `ckptscope [FILE]` opens the window. FILE may be a file, a folder of shards or a URL.
-    """
+    return run_command()
 
 
 def _run() -> int:
     try:
-        return int(cli.main(prog_name="ckptscope", standalone_mode=False) or 0)
-    except click.ClickException as error:
-        error.show()
-        return error.exit_code
-    except (click.Abort, KeyboardInterrupt, Cancelled):
+        return _dispatch(sys.argv[1:])
+    except (KeyboardInterrupt, Cancelled):
         message, status = "Cancelled; nothing was changed.", 1
     except CkptscopeError as error:
         message, status = str(error), 2 if isinstance(error, UsageError) else 1

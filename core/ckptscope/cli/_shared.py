@@ -69,12 +69,16 @@ def print_json(value: Any) -> None:
     print(json.dumps(codec.encode(value)))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+def table_lines(rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:
     """The first `left` columns are aligned left, and the rest right."""
-    cells = [list(headings), *([printable(cell) for cell in row] for row in rows)]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
     template = "  ".join(f"{{:{'<' if at < left else '>'}{width}}}" for at, width in enumerate(widths))
-    print("\n".join(template.format(*row).rstrip() for row in cells))
+    return [template.format(*row).rstrip() for row in cells]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    say(*table_lines([headings, *rows]))
 
 
 def warn(text: str) -> None:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 from click.shell_completion import get_completion_class
 
-from ckptscope.cli import cli
+from ckptscope.cli._group import cli
 
 
 @click.command()

@@ -1,41 +1,47 @@
 from __future__ import annotations
 
-import functools
 import gc
 import json
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import click
 
 from ckptscope import codec
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.cli._shared import LOCATION, alone_option, json_option, open_file, print_table, say, warn
+from ckptscope.cli._shared import LOCATION, alone_option, json_option, open_file, say, table_lines, warn
 from ckptscope.contents.places import other_places
 from ckptscope.contents.summary import summarise
 from ckptscope.jobs import Job
 from ckptscope.tensors import Tensor
-from ckptscope.text import format_bytes, format_shape
+from ckptscope.text import format_bytes, format_shape, printable
+
+T = TypeVar("T")
 
 
-def _entry(name: str, tensor: Tensor) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "name": name,
-        "dtype": tensor.dtype,
-        "shape": tensor.shape,
-        "device": tensor.device,
-        "nbytes": tensor.nbytes,
+def _described(checkpoint: Checkpoint, describe: Callable[[Tensor], T]) -> Iterator[T]:
+    """A large file has few kinds of tensor, so each kind is described once."""
+    known: dict[object, T] = {}
+    for _, tensor in checkpoint.tensors:
+        storage, kind = tensor.storage, None
+        if storage and storage.present == storage.nbytes and tensor.kind == "dense" and not tensor.stated_device:
+            kind = id(tensor.geometry), tensor.dtype, storage.device, storage.nbytes, tensor.shard
+        if kind is None or kind not in known:
+            known[kind] = describe(tensor)
+        yield known[kind]
+
+
+def _json_fields(tensor: Tensor) -> str:
+    chunks = [{"offsets": chunk.offsets, "sizes": chunk.sizes} for chunk in tensor.chunks]
+    fields = {"dtype": tensor.dtype, "shape": tensor.shape, "device": tensor.device, "nbytes": tensor.nbytes}
+    rare = {
+        "kind": tensor.kind != "dense" and tensor.kind,
+        "missing": tensor.missing,
+        "shard": tensor.shard,
+        "chunks": chunks,
     }
-    if storage := tensor.storage:
-        entry["storage"], entry["storage_bytes"] = storage.key, storage.nbytes
-    if tensor.kind != "dense":
-        entry["kind"] = tensor.kind
-    if tensor.missing:
-        entry["missing"] = True
-    if tensor.shard:
-        entry["shard"] = tensor.shard
-    if tensor.chunks:
-        entry["chunks"] = [{"offsets": chunk.offsets, "sizes": chunk.sizes} for chunk in tensor.chunks]
-    return entry
+    stored = {"storage_bytes": tensor.storage.nbytes if tensor.storage else None}
+    return json.dumps(fields | stored | {key: value for key, value in rare.items() if value})[1:-1]
 
 
 def _print_json(checkpoint: Checkpoint) -> None:
@@ -43,28 +49,33 @@ def _print_json(checkpoint: Checkpoint) -> None:
         **codec.encode(summarise(checkpoint)),
         "other_devices": [place._asdict() for place in other_places(checkpoint)],
         "problems": [problem._asdict() for problem in checkpoint.problems],
-        "tensors": [_entry(name, tensor) for name, tensor in checkpoint.tensors],
     }
-    print(json.dumps(report, check_circular=False))
+    quoted = json.encoder.encode_basestring_ascii
+    tensors = (
+        f'{{"name": {quoted(name)}, {fields}, "storage": {quoted(tensor.storage.key) if tensor.storage else "null"}}}'
+        for (name, tensor), fields in zip(checkpoint.tensors, _described(checkpoint, _json_fields), strict=True)
+    )
+    print(json.dumps(report)[:-1], ', "tensors": [', ", ".join(tensors), "]}", sep="")
+
+
+def _cells(tensor: Tensor) -> tuple[str, ...]:
+    storage = tensor.storage
+    stored = f"of {format_bytes(storage.nbytes)} stored" if storage and storage.nbytes > tensor.nbytes else ""
+    kind = "" if tensor.kind in ("dense", "chunked") else tensor.kind
+    remark = " ".join(filter(None, (stored, kind, tensor.shard, "MISSING" * tensor.missing)))
+    return tensor.device or "–", tensor.dtype, format_shape(tensor.shape), format_bytes(tensor.nbytes), remark
 
 
 def _print_text(checkpoint: Checkpoint) -> None:
-    shape_text, size_text = functools.cache(format_shape), functools.cache(format_bytes)
-
-    def remark(tensor: Tensor) -> str:
-        is_view = tensor.storage and tensor.storage.nbytes > tensor.nbytes
-        stored = f"of {size_text(tensor.storage.nbytes)} stored" if tensor.storage and is_view else ""
-        kind = "" if tensor.kind in ("dense", "chunked") else tensor.kind
-        return " ".join(filter(None, (stored, kind, tensor.shard, "MISSING" * tensor.missing)))
-
     say(summarise(checkpoint))
     if checkpoint.tensors:
-        rows = (
-            (n, t.device or "–", t.dtype, shape_text(t.shape), size_text(t.nbytes), remark(t))
-            for n, t in checkpoint.tensors
-        )
-        print()
-        print_table(("Name", "Device", "Dtype", "Shape", "Size", ""), rows, left=4)
+        heading = ("Device", "Dtype", "Shape", "Size", "")
+        rows = [heading, *_described(checkpoint, _cells)]
+        distinct = list(dict.fromkeys(rows))
+        lines = dict(zip(distinct, table_lines(distinct, left=3), strict=True))
+        names = ["Name", *(printable(name) for name, _ in checkpoint.tensors)]
+        width = min(100, max(map(len, names)))
+        print("".join(f"\n{name:{width}}  {lines[row]}" for name, row in zip(names, rows, strict=True)))
     if places := list(dict.fromkeys(other_places(checkpoint))):
         print("\nDevices named elsewhere in the file:")
         say(*(f"  {place.device}  {place.kind}  {place.where}" for place in places))

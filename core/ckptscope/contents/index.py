@@ -118,8 +118,9 @@ class Index:
         for position, (key, child) in enumerate(children):
             kind = type(child)
             if kind is Tensor and type(key) is str and ":" not in key and child.subclass is None and not child.state:
-                self._spend(len(prefix) + len(key))
-                self.tensors.append(NamedTensor(prefix + key, child))
+                if prefix:
+                    self._spend(len(key := prefix + key))
+                self.tensors.append(tuple.__new__(NamedTensor, (key, child)))  # Twice as fast as calling the class.
                 continue
             if isinstance(key, (Tensor, Instance, Device)):
                 self._visit(f"{prefix}{label(key, position)} (key)", key, depth + 1)

@@ -13,26 +13,15 @@ from ckptscope.formats._probe import Probe
 from ckptscope.pickles.inert import Document
 from ckptscope.sources import ByteSource
 from ckptscope.tensors import Storage
-from ckptscope.zips.reader import Archive, duplicate_names
+from ckptscope.zips.reader import Archive, duplicate_names, is_litter
 
 if TYPE_CHECKING:
     from ckptscope.sinks import Sink
 
 
-def is_litter(name: str) -> bool:
-    """Folder entries, and what file managers add when they zip."""
-    return name.endswith(("/", ".DS_Store", "Thumbs.db")) or name.startswith("__MACOSX/")
-
-
 def find_root(archive: Archive | None, marker: str) -> str | None:
     """The folder, with its slash, that holds `marker` and every other record."""
-    if archive is None:
-        return None
-    found = next((n for n in archive.records if f"/{n}".endswith(f"/{marker}") and not is_litter(n)), None)
-    if found is None:
-        return None
-    root = found.removesuffix(marker)
-    return root if all(name.startswith(root) or is_litter(name) for name in archive.records) else None
+    return archive.root if archive and archive.root + marker in archive.records else None
 
 
 class RecordFolder:
@@ -53,12 +42,14 @@ class RecordFolder:
         return record.crc if record.size == storage.nbytes else 0
 
     def attach(self) -> None:
-        records = self.archive.records
-        for storage in self.storages.values():
-            if record := records.get(self.record_name(storage)):
-                storage.holder, storage.present = self, min(record.size, storage.nbytes)
-                if self.archive.complete and storage.nbytes > max(record.size, self.archive.source.size, 1 << 20):
-                    raise damaged(f"storage {storage.key!r} claims more bytes than the whole file has")
+        records, prefix, suffix = self.archive.records, self.prefix, self.suffix
+        for key, storage in self.storages.items():
+            if record := records.get(f"{prefix}{key}{suffix}"):
+                storage.holder, storage.present = self, storage.nbytes
+                if record.size < storage.nbytes:
+                    storage.present = record.size
+                    if self.archive.complete and storage.nbytes > max(self.archive.source.size, 1 << 20):
+                        raise damaged(f"storage {storage.key!r} claims more bytes than the whole file has")
 
 
 class TorchArchive:
@@ -67,7 +58,7 @@ class TorchArchive:
         self.checkpoint = probe.new(format)
         self._pickles: dict[str, Document] = {}
         self._folders: dict[str, RecordFolder] = {}
-        if len({name.lower() for name in archive.records}) != len(archive.records):
+        if len(set(map(str.lower, archive.records))) != len(archive.records):
             raise duplicate_names()
         self.big_endian = self.has("byteorder") and self.read("byteorder") == b"big"
 
@@ -111,16 +102,17 @@ class TorchArchive:
 
     def _compressed(self) -> bool:
         prefixes = tuple(folder.prefix for folder in self._folders.values())
-        return any(r.method and n.startswith(prefixes) for n, r in self.archive.records.items())
+        packed = (name for name, record in self.archive.records.items() if record.method)
+        return any(self.archive.methods) and any(name.startswith(prefixes) for name in packed)
 
     def _layout_fault(self) -> str:
         if self.probe.folder is not None:
             return "unpacked into a folder"
         if self.root.count("/") != 1:
             return "unpacked and zipped again " + ("inside another folder" if self.root else "without its root folder")
-        if not all(name.startswith(self.root) for name in self.archive.records):
+        if not all(name.startswith(self.root) for name in (min(self.archive.records), max(self.archive.records))):
             return "zipped again with stray files outside its root folder"
-        if any(record.method not in (0, 8) for record in self.archive.records.values()):
+        if self.archive.methods - {0, 8}:
             return "zipped again with bzip2 or LZMA"
         return ""
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ckptscope.checkpoint import Checkpoint, Editor, Problem
 from ckptscope.formats._members import bundled, open_member, unwrapped
 from ckptscope.formats._probe import Probe
-from ckptscope.formats._torch_archive import is_litter
+from ckptscope.zips.reader import is_litter
 
 if TYPE_CHECKING:
     from ckptscope.sinks import Sink

@@ -62,14 +62,13 @@ class Builder(Rebuilder):
             if type(saved) is tuple and saved[0] == "module":
                 return saved[1]
             return self.find_class("unknown", "persistent_id")(saved)
-        _, storage_class, key, tag, count, *view = saved
+        storage_class, key, tag, count = saved[1:5]
         if not (
-            type(storage_class) is Global
+            isinstance(storage_class, Global)
             and isinstance(key, (str, int))
             and isinstance(tag, str)
             and isinstance(count, int)
             and 0 <= count < 1 << 63
-            and len(view) < 2
         ):
             raise damaged("a storage is described wrongly")
         storage = self.storages.get(key := str(key))
@@ -78,23 +77,18 @@ class Builder(Rebuilder):
             if dtype is None:
                 dtype = self._dtypes[storage_class] = storage_dtype(storage_class)
             storage = self.storages[key] = Storage(key, dtype, count * ITEM_BYTES[dtype], tag)
-        if view and view[0] is not None:
-            if type(view[0]) is not tuple or not all(isinstance(part, (str, int)) for part in view[0]):
+        if len(saved) > 5 and (view := saved[5]) is not None:
+            if type(view) is not tuple or not all(isinstance(part, (str, int)) for part in view):
                 raise damaged("a storage view is described wrongly")
-            return StorageView(storage, view[0][1])
+            return StorageView(storage, view[1])
         return storage
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, builder: Builder) -> None:
         super().__init__(io.BytesIO(data), **ENCODING)
-        self._builder = builder
-
-    def find_class(self, module: str, name: str) -> Global:
-        return self._builder.find_class(module, name)
-
-    def persistent_load(self, saved: Any) -> Any:
-        return self._builder.persistent_load(saved)
+        self.find_class = builder.find_class  # type: ignore[method-assign]
+        self.persistent_load = builder.persistent_load  # type: ignore[method-assign]
 
 
 class Document:

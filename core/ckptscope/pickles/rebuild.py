@@ -69,7 +69,10 @@ def _dense(storage: Any, offset: int, shape: Any, stride: Any, dtype: str | None
 
 
 def _tensor_v2(storage: Any, offset: int, shape: Any, stride: Any, grad: Any, _hooks: Any, flags: Any = None) -> Tensor:
-    tensor = _dense(storage, offset, shape, stride)
+    is_whole = type(storage) is Storage
+    tensor = (
+        Tensor(storage.dtype, shape, stride, offset, storage) if is_whole else _dense(storage, offset, shape, stride)
+    )
     if grad is True:
         tensor.requires_grad = True
     if isinstance(flags, dict):

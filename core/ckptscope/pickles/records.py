@@ -15,8 +15,6 @@ class Global(type):
     made: list[Instance]
 
     def __call__(cls, *args: Any) -> Any:
-        if cls.handler:
-            return cls.handler(*args)
         return Instance(cls, args, cls.made)
 
     def __repr__(cls) -> str:
@@ -38,7 +36,10 @@ def make_global(
 ) -> Global:
     names = {"module": str(module), "path": f"{module}.{name}"}
     behaviour = {"handler": handler and staticmethod(handler), "made": [] if made is None else made}
-    return Global("Global", (_Base,), {**names, **behaviour})
+    # With a handler as its metaclass's `__call__`, a call costs one Python frame less.
+    kind = type("Known", (Global,), {"__call__": staticmethod(handler)}) if handler else Global
+    made_global: Global = kind("Global", (_Base,), {**names, **behaviour})
+    return made_global
 
 
 class Instance:

@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 class Request(Generic[R]):
-    """`R` is the type of the answer."""
+    """`R` is the type of the answer. Requests have no `repr`, since a location may hold credentials."""
 
     @classmethod
     def result_type(cls) -> Any:
@@ -70,17 +70,17 @@ class StrategyInfo:
     obstacle: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Open(Request[Opened]):
     location: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Close(Request[bool]):
     handle: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ShowTree(Request[View]):
     """With no `rows`, as much as can be shown is expanded."""
 
@@ -91,7 +91,7 @@ class ShowTree(Request[View]):
     rows: int | None = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ListRows(Request[Page]):
     handle: int
     order: Order
@@ -99,35 +99,35 @@ class ListRows(Request[Page]):
     offset: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ListFolder(Request[Listing]):
     path: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ListDevices(Request[Machine]):
     python: str | None = None
     fresh: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ListStrategies(Request[tuple[StrategyInfo, ...]]):
     handle: int
     options: LoadOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class MakeSample(Request[str]):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Check(Request[Report]):
     handle: int
     options: CheckOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Remap(Request[SaveResult]):
     """With no `destination`, a preview."""
 
@@ -139,7 +139,7 @@ class Remap(Request[SaveResult]):
     verify: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Export(Request[SaveResult]):
     """With no `destination`, a preview."""
 
@@ -150,32 +150,32 @@ class Export(Request[SaveResult]):
     as_safetensors: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Compare(Request[Comparison]):
     handle: int
     options: LoadOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Predict(Request[Comparison]):
     handle: int
     options: LoadOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Measure(Request[Statistics]):
     handle: int
     row: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReadSlice(Request[Slice]):
     handle: int
     row: int
     expression: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class CompareFiles(Request[Diff]):
     handle: int
     other: str

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 import ckptscope
-from ckptscope import codec
+from ckptscope import codec, discovery
 from ckptscope.jobs import Job
 from ckptscope.service import wire
 from ckptscope.service.launch import PROTOCOL_VERSION, SILENCE_SECONDS
@@ -73,6 +73,7 @@ class Server:
                 signal.signal(getattr(signal, name), lambda *_: self._stop.set())
         self._send(ckptscope=ckptscope.__version__, protocol=PROTOCOL_VERSION)
         threading.Thread(target=self._listen, daemon=True).start()
+        discovery.modules("ckptscope.formats")  # While the window is still starting.
         while not self._stop.wait(1):
             if self._heard and time.monotonic() - self._heard > SILENCE_SECONDS:
                 break

@@ -55,7 +55,9 @@ class Transfer:
             is_direct = self._cold and local is not None and local[1] % 16 == 0
             lead = local[1] % system.DIRECT_BLOCK if local and is_direct else 0
             with contextlib.suppress(OSError):
-                pages = system.allocate_pages(lead + source.size + -(lead + source.size) % system.DIRECT_BLOCK)
+                # Huge pages speed up direct reads. With cached reads they lose where a hypervisor must back them first.
+                size = lead + source.size + -(lead + source.size) % system.DIRECT_BLOCK
+                pages = system.allocate_pages(size, huge=is_direct)
                 self._add_host(source, pages[lead : lead + source.size], pages if is_direct else None)
                 return torch.frombuffer(pages, dtype=torch.uint8, count=source.size, offset=lead)
         target = torch.empty(source.size, dtype=torch.uint8, device=device)
@@ -71,11 +73,11 @@ class Transfer:
 
     def _add_host(self, source: ByteSource, buffer: memoryview, blocks: memoryview | None) -> None:
         local = source.descriptor()
-        if source.size < OWN_PAGES_FROM or not local:
-            if source.size < OWN_PAGES_FROM:
-                self._small.append(_Read(source, 0, buffer))
-            else:
-                self._host.append([_Read(source, 0, buffer)])
+        if source.size < OWN_PAGES_FROM:
+            self._small.append(_Read(source, 0, buffer))
+            return
+        if not local:
+            self._host.append([_Read(source, 0, buffer)])
             return
         if blocks is not None and local[0] not in self._direct:
             self._direct[local[0]] = system.open_direct(local[0])
@@ -109,6 +111,8 @@ def _read_all(reads: list[_Read]) -> None:
                 if system.read_into(direct[0], direct[1], buffer) >= end:
                     continue
             offset, buffer = offset + start, buffer[start:end]
+        if len(buffer) >= OWN_PAGES_FROM:
+            system.prefault(buffer)
         if len(buffer):
             source.read_into(offset, buffer)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import struct
 
@@ -20,6 +22,11 @@ _CODECS = {8: "deflate", 12: "bzip2", 14: "lzma"}
 _CENTRAL_FIELDS = struct.Struct("<4s4xHH4xIIIHHH8xI")
 
 
+def is_litter(name: str) -> bool:
+    """Folder entries, and what file managers add when they zip."""
+    return name.endswith(("/", ".DS_Store", "Thumbs.db")) or name.startswith("__MACOSX/")
+
+
 class Record:
     """`crc` is 0 where none was computed."""
 
@@ -34,6 +41,18 @@ class Archive:
 
     def __init__(self, source: ByteSource, records: dict[str, Record], complete: bool = True) -> None:
         self.source, self.records, self.complete = source, records, complete
+
+    @functools.cached_property
+    def root(self) -> str:
+        """The deepest folder, with its slash, that holds every record but litter."""
+        names = sorted(self.records)
+        ends = [next(itertools.filterfalse(is_litter, order), "") for order in (names, reversed(names))]
+        folders = zip(*(name.split("/")[:-1] for name in ends), strict=False)
+        return "".join(f"{first}/" for first, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], folders))
+
+    @functools.cached_property
+    def methods(self) -> set[int]:
+        return {record.method for record in self.records.values()}
 
     def open_packed(self, name: str) -> ByteSource:
         record = self.records[name]

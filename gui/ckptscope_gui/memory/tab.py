@@ -1,41 +1,21 @@
-"""Shows a comparison, live or finished, measured or predicted."""
+"""The Memory tab: an invitation, or a comparison that is live, finished or predicted."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import Qt
-from PySide6.QtGui import QFontDatabase, QGuiApplication
-from PySide6.QtWidgets import QSplitter, QStackedWidget, QTabWidget
+from PySide6.QtWidgets import QStackedWidget
 
-from ckptscope.loading.reports import step_columns
-from ckptscope.loading.results import Comparison, Run, RunUpdate
-from ckptscope.loading.verdict import flaws
-from ckptscope.text import format_bytes
+from ckptscope.loading.results import Comparison, RunUpdate
 from ckptscope_gui.actions import Actions
-from ckptscope_gui.memory.diagram import StepDiagram
-from ckptscope_gui.memory.runs_table import RunsTable
-from ckptscope_gui.plotting import when_plots_are_ready
 from ckptscope_gui.session import Session
 from ckptscope_gui.theme import Theme
-from ckptscope_gui.widgets import (
-    EmptyPane,
-    OneLine,
-    Table,
-    Text,
-    action_button,
-    column,
-    holder,
-    named,
-    plain_tip,
-    row,
-    scaled_font,
-    text_view,
-)
+from ckptscope_gui.widgets import EmptyPane, action_button
 
 if TYPE_CHECKING:
-    from ckptscope_gui.memory.curves import Curves
+    from ckptscope_gui.memory.view import ComparisonView
 
 _INVITATION = "See where the weights go at each step of a load, and what that costs in time and memory."
 
@@ -45,59 +25,16 @@ class MemoryTab(QStackedWidget):
         super().__init__()
         self._session, self._actions, self._theme = session, actions, theme
         self.comparison: Comparison | None = None
-        self.curves: Curves | None = None
-        self._is_built = False
         self.addWidget(EmptyPane(_INVITATION, action_button(actions.compare, text="Compare Load Strategies")))
         session.file_changed.connect(lambda: self.show_comparison(None))
-        actions.copy_code.triggered.connect(self._copy_code)
 
-    def _build(self) -> None:
-        """Put off until the first run, so that it does not delay the tree."""
-        self._is_built = True
-        self.verdict, self.remark = Text(), OneLine(muted=True)
-        self.verdict.setFont(scaled_font(self, 1, bold=True))
-        self.runs, self.steps, self.diagram = RunsTable(self._theme), Table("Steps"), StepDiagram(self._theme)
-        self.code = text_view("Code")
-        self.code.setFont(QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont))
-        self.notes = text_view("Notes")
-        self.details = named(QTabWidget(), "The selected run")
-        for name, page in (
-            ("Diagram", self.diagram),
-            ("Steps", self.steps),
-            ("Code", self.code),
-            ("Notes", self.notes),
-        ):
-            self.details.addTab(page, name)
-        self._plots = column()
-        splitter = QSplitter(Qt.Orientation.Vertical, childrenCollapsible=False)
-        splitter.addWidget(holder(self._plots))
-        splitter.addWidget(holder(lower := column(self.runs, self.remark, self.details, grow=self.details)))
-        lower.setSpacing(2)
-        splitter.setStretchFactor(0, 1)
-        splitter.setSizes([1000, 1])
-        layout = column(
-            row(self.verdict, action_button(self._actions.copy_code), grow=self.verdict), splitter, grow=splitter
-        )
-        layout.setContentsMargins(0, 6, 0, 0)
-        self.addWidget(holder(layout))
-        self.runs.currentItemChanged.connect(self._show_selected)
-        self._theme.changed.connect(lambda: self.show_comparison(self.comparison))
-        when_plots_are_ready(self._session.jobs, "plots", self._add_curves)
+    @functools.cached_property
+    def view(self) -> ComparisonView:
+        """Made for the first run, so that it does not delay the tree."""
+        from ckptscope_gui.memory.view import ComparisonView
 
-    def _add_curves(self) -> None:
-        from ckptscope_gui.memory.curves import Curves
-
-        self.curves = Curves(self._theme)
-        self._plots.addWidget(self.curves)
-        self._show_selected()
-
-    def selected_run(self) -> Run | None:
-        runs = self.comparison.runs if self.comparison else ()
-        return runs[at] if runs and 0 <= (at := self.runs.current_row()) < len(runs) else None
-
-    def _copy_code(self) -> None:
-        if run := self.selected_run():
-            QGuiApplication.clipboard().setText(run.code)
+        self.addWidget(view := ComparisonView(self._session, self._actions, self._theme))
+        return view
 
     def update_run(self, update: RunUpdate) -> None:
         if not self.comparison:
@@ -121,57 +58,5 @@ class MemoryTab(QStackedWidget):
             self._actions.copy_code.setEnabled(False)
             self.setCurrentIndex(0)
             return
-        if not self._is_built:
-            self._build()
-        self.setCurrentIndex(1)
-        self.verdict.setText(comparison.verdict)
-        self.runs.blockSignals(True)
-        self.runs.show_runs(
-            comparison.runs, comparison.device, comparison.recommended, comparison.predicted, comparison.uses_gpu
-        )
-        if select is not None:
-            self.runs.select_row(select)
-        self.runs.blockSignals(False)
-        self._show_selected()
-
-    def _no_gpu(self, comparison: Comparison) -> str:
-        if comparison.uses_gpu:
-            return ""
-        machine = self._session.machine
-        if machine and len(machine.devices) == 1:
-            return "GPU memory: this machine has no GPU. Choose one as the target to see a prediction."
-        return "GPU memory: not used, since the target is the CPU."
-
-    def _show_selected(self) -> None:
-        if not (comparison := self.comparison):
-            return
-        run = self.selected_run()
-        if self.curves:
-            self.curves.show_runs(
-                comparison.runs, self.runs.current_row(), comparison.predicted, self._no_gpu(comparison)
-            )
-        self.diagram.show_run(run, comparison.uses_gpu, comparison.weights_bytes)
-        columns, steps = step_columns(comparison.predicted, comparison.uses_gpu), run.steps if run else ()
-        self.steps.show_rows(list(columns), [[text(step) for text in columns.values()] for step in steps], stretch=())
-        for item, step in zip(self.steps.items(), steps, strict=True):
-            item.setToolTip(0, plain_tip(step.code))
-        facts = [
-            f"{format_bytes(comparison.weights_bytes)} of weights"
-            + f" in {comparison.weights}" * bool(comparison.weights)
-        ]
-        facts += [f"{run.cache} cache", f"torch {run.torch}"] if run and run.cache else []
-        facts += [f"median of {len(run.repeat_seconds)}"] if run and len(run.repeat_seconds) > 1 else []
-        facts += ["all runs end with the same weights"] * bool(comparison.same_weights and len(comparison.runs) > 1)
-        self.remark.setText(" ".join(filter(None, (run.message, *flaws(run)))) or " · ".join(facts) if run else "")
-        notes = [run.message, run.details] if run else []
-        notes += [
-            *comparison.notes,
-            *(f"{name} was left out. {why}" for name, why in (comparison.skipped or {}).items()),
-        ]
-        for editor, text in ((self.code, run.code if run else ""), (self.notes, "\n".join(filter(None, notes)))):
-            if editor.toPlainText() != text:
-                editor.setPlainText(text)
-        self._actions.copy_code.setEnabled(bool(run and run.code))
-        self._actions.copy_code.setToolTip(
-            plain_tip(f"Copy the code of {run.strategy}" if run else "Select a run first")
-        )
+        self.setCurrentWidget(self.view)
+        self.view.show_comparison(comparison, select)

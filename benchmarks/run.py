@@ -1,0 +1,209 @@
+"""Makes its inputs, runs ckptscope and its peers in turn, and prints medians and ratios. Linux only.
+
+    python benchmarks/run.py [--repeat N] [--folder DIR] [SECTION ...]
+
+`scale` needs 45 GB of disk, and runs only when named. The rest need 12 GB.
+"""
+
+import argparse
+import compileall
+import importlib.metadata
+import json
+import os
+import platform
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptscope import system
+
+HERE = Path(__file__).resolve().parent
+OURS = str(Path(sys.executable).with_name("ckptscope"))
+MIB = 1 << 20
+Result = dict[str, float]
+
+
+class Bench:
+    def __init__(self, folder: Path, repeat: int) -> None:
+        self.folder, self.repeat, self.out = folder, repeat, folder / "out.pth"
+
+    def input(self, name: str) -> str:
+        if not (self.folder / name).exists():
+            subprocess.run([sys.executable, HERE / "inputs.py", self.folder / name], check=True)
+        return str(self.folder / name)
+
+    def process(self, *command: object) -> Result:
+        """A whole process's time and peak resident memory. This process stays small, since the peak is inherited."""
+        self.out.unlink(missing_ok=True)
+        os.sync()
+        start = time.perf_counter()
+        child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = status
+        assert status == 0, command
+        return {"seconds": time.perf_counter() - start, "peak": usage.ru_maxrss << 10}
+
+    def in_turn(self, *contenders: Callable[[], Result], repeat: int = 0) -> list[Result]:
+        """Each one's medians, after a round that is thrown away."""
+        columns: list[list[Result]] = [[] for _ in contenders]
+        for number in range((repeat or self.repeat) + 1):
+            # Shuffled, since what one leaves of the machine's free memory affects the next.
+            for at in random.Random(number).sample(range(len(contenders)), len(contenders)):
+                columns[at].append(contenders[at]())
+        return [
+            {key: statistics.median(result[key] for result in column[1:]) for key in column[0]} for column in columns
+        ]
+
+
+def answer(*command: object) -> Result:
+    return json.loads(subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def figures(result: Result) -> str:
+    return f"{result['seconds']:.3f} s, {result['peak'] / MIB:.0f} MiB"
+
+
+def info(bench: Bench) -> None:
+    for name in ("2gb.pth", "100k.pth"):
+        path, peer = bench.input(name), "import sys, torch; torch.load(sys.argv[1], map_location='meta')"
+        text, as_json, theirs = bench.in_turn(
+            lambda path=path: bench.process(OURS, "info", path),
+            lambda path=path: bench.process(OURS, "info", path, "--json"),
+            lambda path=path, peer=peer: bench.process(sys.executable, "-c", peer, path),
+        )
+        for label, ours in (("info", text), ("info --json", as_json)):
+            ratio = theirs["seconds"] / ours["seconds"]
+            row(f"{label}, {name}", figures(ours), f"torch.load to meta: {figures(theirs)}", f"{ratio:.1f}x as fast")
+
+
+def remap(bench: Bench) -> None:
+    path = bench.input("2gb.pth")
+    ours, theirs = bench.in_turn(
+        lambda: bench.process(OURS, "remap", path, bench.out, "--to", "cuda:0"),
+        lambda: bench.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, bench.out),
+    )
+    ratio = ours["seconds"] / theirs["seconds"]
+    row("remap, 2gb.pth", figures(ours), f"cp and sync: {theirs['seconds']:.3f} s", f"{ratio:.2f}x its time")
+
+
+def load(bench: Bench) -> None:
+    def timed(name: str, cold: bool) -> Result:
+        path = bench.input("2gb.safetensors" if name == "safetensors" else "2gb.pth")
+        if cold:
+            assert system.evict(path), "this file system cannot drop a file from its cache"
+        elif not system.is_cached(path, 0.999):
+            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
+        return answer(HERE / "loaders.py", name, path)
+
+    names = ("ckptscope", "torch", "safetensors", "raw")
+    for cold in (True, False):
+        ours, *peers = bench.in_turn(*(lambda name=name, cold=cold: timed(name, cold) for name in names))
+        against = ", ".join(f"{name} {peer['seconds']:.3f} s" for name, peer in zip(names[1:], peers, strict=True))
+        ratio = (
+            f"{peers[0]['seconds'] / ours['seconds']:.1f}x as fast as torch; peak {ours['peak'] / 2e9:.3f}x the weights"
+        )
+        row(f"load, 2gb.pth, {'cold' if cold else 'warm'}", figures(ours), against, ratio)
+
+
+def window(bench: Bench) -> None:
+    probe, path = HERE / "window.py", bench.input("2gb.pth")
+    ours, bare = bench.in_turn(
+        lambda: bench.process(sys.executable, probe, "tree", path),
+        lambda: bench.process(sys.executable, probe, "empty"),
+    )
+    ratio = ours["seconds"] / bare["seconds"]
+    row(
+        "start to a tree",
+        f"{ours['seconds']:.3f} s",
+        f"empty window: {bare['seconds']:.3f} s",
+        f"{ratio:.2f}x its time",
+    )
+    runs = [answer(probe, "stalls", bench.input("100k.pth"), path) for _ in range(2)]
+    worst = {name: max(run[name] for run in runs) * 1000 for name in runs[0]}
+    row("longest stall", f"{max(worst.values()):.0f} ms", ", ".join(f"{k} {ms:.0f}" for k, ms in worst.items()), "")
+
+
+def streaming(bench: Bench) -> None:
+    path = bench.input("one-tensor.pth")
+    measure = (
+        "import sys, ckptscope as c, ckptscope.values.statistics as s; "
+        "s.statistics(c.open(sys.argv[1]).root['weight'], c.Job())"
+    )
+    for name, command in {
+        "export to float16": (OURS, "export", path, bench.out, "--dtype", "float16"),
+        "statistics": (sys.executable, "-c", measure, path),
+        "diff": (OURS, "diff", path, path),
+    }.items():
+        row(f"{name}, one 2 GB tensor", figures(bench.process(*command)), "", "")
+
+
+def prediction(bench: Bench) -> None:
+    for cells in answer(HERE / "prediction.py", bench.input("gpt2.pth"), 4 * bench.repeat):
+        row(*cells)
+
+
+def scale(bench: Bench) -> None:
+    def cold_remap(path: str) -> Result:
+        system.evict(path)
+        return bench.process(OURS, "remap", path, bench.out, "--to", "cuda:0")
+
+    for work, run, names in (
+        ("remap, cold", cold_remap, ("2gb.pth", "20gb.pth")),
+        ("info", lambda path: bench.process(OURS, "info", path, "--json"), ("100k.pth", "1m.pth")),
+        ("remap", cold_remap, ("100k.pth", "1m.pth")),
+    ):
+        small, large = bench.in_turn(*(lambda name=name, run=run: run(bench.input(name)) for name in names), repeat=1)
+        ratio = large["seconds"] / small["seconds"]
+        row(f"{work}, {names[1]}", figures(large), f"{names[0]}: {figures(small)}", f"{ratio:.1f}x the time")
+
+
+def main() -> None:
+    sections = {each.__name__: each for each in (info, remap, load, window, streaming, prediction, scale)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
+    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "benchmark", help="keeps the inputs")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"no section called {unknown.pop()}")
+    # As pip does when it installs; an editable checkout may have no bytecode.
+    for root in ("core", "gui", "resources"):
+        compileall.compile_dir(HERE.parent / root, quiet=1)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    if not os.environ.get("DISPLAY"):
+        os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+    names = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    ]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    print(
+        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}, {memory:.0f} GiB; "
+        f"{platform.platform()};"
+    )
+    print(
+        f"Python {platform.python_version()}, torch {importlib.metadata.version('torch')}; medians of "
+        f"{options.repeat}\n"
+    )
+    row("Work", "ckptscope", "Against", "Result")
+    row(*["---"] * 4)
+    bench = Bench(options.folder, options.repeat)
+    with tempfile.TemporaryDirectory() as settings:
+        os.environ["XDG_CONFIG_HOME"] = settings
+        for name in options.sections or list(sections)[:-1]:
+            sections[name](bench)
+    bench.out.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    main()

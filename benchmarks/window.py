@@ -1,0 +1,84 @@
+"""The window's probes: `python window.py empty`, `tree FILE` or `stalls MANY_TENSORS LARGE`."""
+
+import itertools
+import json
+import os
+import sys
+import time
+
+
+def empty() -> None:
+    """Exits when a bare window has painted."""
+    from PySide6.QtWidgets import QApplication, QWidget
+
+    class Window(QWidget):
+        def paintEvent(self, event: object) -> None:
+            os._exit(0)
+
+    app, window = QApplication([]), Window()
+    window.resize(1280, 800)
+    window.show()
+    app.exec()
+
+
+def tree(path: str) -> None:
+    """Starts as `ckptscope FILE` does, and exits when the first row is painted."""
+    from ckptscope import cli
+    from ckptscope.service import launch
+
+    def launch_and_watch(real=launch.launch_local):
+        launched = real()
+        from ckptscope_gui.tree.delegate import RowDelegate
+
+        RowDelegate.paint = lambda *_: os._exit(0)
+        return launched
+
+    launch.launch_local, sys.argv = launch_and_watch, ["ckptscope", path]
+    cli.main()
+
+
+def stalls(many: str, large: str) -> None:
+    """Prints the longest gap between ticks of a 1 ms timer, for each thing that a user does."""
+    from PySide6.QtCore import QEventLoop, Qt, QTimer
+    from PySide6.QtWidgets import QApplication
+
+    from ckptscope.service.client import ProcessService
+    from ckptscope.service.launch import launch_local
+    from ckptscope_gui.window import MainWindow
+
+    app, window = QApplication([]), MainWindow(ProcessService(launch_local()))
+    window.show()
+    app.processEvents()
+    pane, longest = window.workspace.tree, {}
+
+    def watch(name: str, action) -> None:
+        ticks, loop, timer = [time.perf_counter()], QEventLoop(), QTimer(interval=1)
+
+        def tick() -> None:
+            ticks.append(time.perf_counter())
+            if window.session.jobs.is_running():
+                quiet.start()
+
+        quiet = QTimer(interval=400, singleShot=True)
+        quiet.timeout.connect(loop.quit)
+        timer.timeout.connect(tick)
+        for each in (timer, quiet):
+            each.start()
+        QTimer.singleShot(0, action)
+        loop.exec()
+        timer.stop()
+        longest[name] = max(later - earlier for earlier, later in itertools.pairwise(ticks))
+
+    watch("open", lambda: window.open_location(many))
+    watch("expand", window.commands.expand.trigger)
+    watch("sort", lambda: pane.view.header().setSortIndicator(0, Qt.SortOrder.DescendingOrder))
+    watch("filter", lambda: pane.filter.setText("experts.7"))
+    watch("scroll", pane.view.scrollToBottom)
+    watch("open another", lambda: window.open_location(large))
+    watch("compare", window.commands.compare.trigger)
+    window.close()
+    print(json.dumps(longest))
+
+
+if __name__ == "__main__":
+    {"empty": empty, "tree": tree, "stalls": stalls}[sys.argv[1]](*sys.argv[2:])
