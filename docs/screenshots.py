@@ -1,0 +1,66 @@
+"""Takes the manual's screenshots from the real window. Needs a display, such as Xvfb's."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from PySide6.QtCore import QEventLoop, QTimer
+from PySide6.QtWidgets import QApplication
+
+from ckptscope.service.client import ProcessService
+from ckptscope.service.launch import launch_local
+from ckptscope_gui.window import MainWindow
+
+IMAGES = Path(__file__).with_name("images")
+
+
+def training_checkpoint(path: Path) -> str:
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(256, 4, batch_first=True), 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.rand(2, 8, 256)).square().mean().backward()
+    optimizer.step()
+    state = {"state_dict": model.state_dict(prefix="module."), "optimizer": optimizer.state_dict()}
+    with mock.patch("torch.serialization.location_tag", lambda storage: "cuda:1" if storage.nbytes() > 4 else "cpu"):
+        torch.save({**state, "args": argparse.Namespace(lr=3e-4, batch=64), "epoch": 12}, path)
+    return str(path)
+
+
+def main(scratch: Path) -> None:
+    os.environ.update(XDG_CONFIG_HOME=str(scratch), XDG_CACHE_HOME=str(scratch))
+    app, window = QApplication([]), MainWindow(ProcessService(launch_local()))
+    space, do = window.workspace, window.commands
+    window.show()
+
+    def settle() -> None:
+        until = time.monotonic() + 0.5
+        while time.monotonic() < until or window.session.jobs.is_running():
+            QTimer.singleShot(30, (loop := QEventLoop()).quit)
+            loop.exec()
+
+    def take(name: str, *steps) -> None:
+        for step in steps:
+            step()
+            settle()
+        window.grab().save(str(IMAGES / f"{name}.png"))
+
+    take("compare", do.sample.trigger, do.compare.trigger, lambda: space.memory.view.runs.select_row(1))
+    space.controls.target.set_device("cuda:0")
+    take("predict", do.predict.trigger, lambda: space.memory.view.runs.select_row(1))
+    space.controls.target.set_device("cpu")
+    window.open_location(training_checkpoint(scratch / "training.pth"))
+    key = "state_dict.module.layers.1.linear1.weight"
+    take("tensor", settle, do.tabs[1].trigger, lambda: space.tree.reveal((key,)))
+    take("findings", do.themes["dark"].trigger, do.tabs[2].trigger)
+    window.close()
+    app.quit()
+
+
+if __name__ == "__main__":
+    IMAGES.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,0 +1,38 @@
+"""Runs the manual's `console` and `python` blocks. `sh` blocks need the network or a fresh machine."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support import files
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [
+    pytest.param(language, code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, (language, code) in enumerate(re.findall(r"```(console|python)\n(.*?)```", page.read_text(), re.DOTALL))
+]
+NET = "from torch import nn\ndef Net(): return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))\n"
+
+
+@pytest.mark.parametrize(("language", "code"), BLOCKS)
+def test_the_example_runs(tmp_path, language, code):
+    files.save(files.weights(), tmp_path / "gpu.pth", "cuda:0")
+    files.save(files.training_checkpoint("module."), tmp_path / "training.pth", "cuda:0")
+    files.sharded(tmp_path / "sharded", files.weights(), tag="cuda:0")
+    (tmp_path / "net.py").write_text(NET)
+    if language == "python":
+        assert files.python(f"{code}\nprint('finished')", cwd=tmp_path).endswith("finished\n")
+    for line in code.splitlines() if language == "console" else ():
+        output = files.run(*shlex.split(line.removeprefix("$ ckptscope ")), cwd=tmp_path).stdout
+        assert output
+        assert "failed" not in output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
