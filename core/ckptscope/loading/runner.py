@@ -16,8 +16,8 @@ from ckptscope.memory.driver import DriverWatch
 from ckptscope.memory.host import HostMemory, ProcessWatch
 from ckptscope.sources import FileSource
 
-SAMPLE_SECONDS = 0.004
-_DRIVER_SECONDS, _REPORT_SECONDS = 0.1, 0.05
+SAMPLE_SECONDS = 0.01
+_DRIVER_SECONDS, _REPORT_SECONDS = 0.1, 0.06
 _KEPT_SAMPLES = 1500
 
 
