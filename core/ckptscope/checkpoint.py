@@ -47,6 +47,7 @@ class Checkpoint:
         # How to open this again, which for a URL may hold credentials: never show or store it.
         self.opened_as, self.alone = location, False
         self.root: Any = None
+        self.is_wrapped = False
         # Shown beside the root, such as a TorchScript archive's constants.
         self.extras: dict[str, Any] = {}
         self.documents: list[Document] = []
@@ -56,6 +57,8 @@ class Checkpoint:
         self.blobs: dict[bytes, Checkpoint] = {}
         self.members: dict[str, Checkpoint] = {}
         self.problems: list[Problem] = []
+        # Parts that may name a device where no remap can reach, each in a few words.
+        self.out_of_reach: list[str] = []
         self.sources = [source]
         self.files = [] if is_url(location) else [location]
         # A folder's other files, which a remap carries along, by name.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QMainWindow, QMenu
 
@@ -36,6 +37,8 @@ class Actions:
         self.quit = add(file, "&Quit", "Ctrl+Q")
 
         self.copy_key = add(edit, "Copy &Key", "Ctrl+C")
+        # Only in the tree, so that Ctrl+C elsewhere copies what is selected there.
+        self.copy_key.setShortcutContext(Qt.ShortcutContext.WidgetShortcut)
         self.copy_code = add(edit, "Copy &Code", "Ctrl+Shift+C", "copy")
         self.filter = add(edit, "&Filter", "Ctrl+F")
         self.cancel = add(edit, "Cancel the &Job", "Esc")

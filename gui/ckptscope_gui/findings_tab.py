@@ -47,10 +47,10 @@ class FindingsTab(QWidget):
         return findings[at] if 0 <= (at := self.list.currentRow()) < len(findings) else None
 
     def _show_report(self) -> None:
-        report, checks, model = self._session.report, self._session.checks, self._session.options.model
+        report, checks = self._session.report, self._session.checked
         scope = "The index and every byte were read" if checks.verify else "Only the index was read"
-        against = checks.against or model
-        self._scope.setText(f"{scope}, and the keys matched against {against}." if against else f"{scope}.")
+        against = checks.against or checks.model
+        self._scope.setText(f"{scope}, and the keys were compared with {against}." if against else f"{scope}.")
         self._scope.setVisible(report is not None)
         self.list.clear()
         for found in report.findings if report else ():

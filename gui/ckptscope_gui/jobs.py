@@ -83,6 +83,7 @@ class Jobs(QObject):
         if self._slots.get(slot) is running:
             if last:
                 del self._slots[slot]
+                self._announce()  # Now too, since the handler may run a modal dialog.
             try:
                 handle()
             finally:

@@ -42,7 +42,8 @@ class Session(QObject):
         self.machine: Machine | None = None
         self.report: Report | None = None
         self.options = LoadOptions()
-        self.checks = CheckOptions()
+        # What the user asked to check, and what the current report really checked.
+        self.checks = self.checked = CheckOptions()
         self._lost.connect(self._on_lost)
 
     @property
@@ -60,8 +61,8 @@ class Session(QObject):
 
     def open(self, location: str) -> None:
         def opened(file: Opened) -> None:
-            self._location = location
-            self._set_file(file)
+            is_same, self._location = location == self._location and self.file is not None, location
+            self._set_file(file, keep_choices=is_same)
 
         self.ask("open", requests.Open(location), opened, label=f"Opening {sources.base_name(location)}")
 
@@ -74,14 +75,16 @@ class Session(QObject):
     def close_file(self) -> None:
         self._set_file(None)
 
-    def _set_file(self, file: Opened | None) -> None:
+    def _set_file(self, file: Opened | None, keep_choices: bool = False) -> None:
         # A save goes on: it holds the old file by itself.
         self.jobs.abandon_all(but=("devices", "save", "plots", "connect"))
         if self.file:
             self.ask(f"close {self.file.handle}", requests.Close(self.file.handle), bool, on_error=bool)
         self.file, self.report = file, None
         # Trust is given to one file.
-        self.options = replace(self.options, select=None, trust=False, model=None)
+        self.options = replace(self.options, trust=False)
+        if not keep_choices:
+            self.options = replace(self.options, select=None, model=None)
         self.checks = CheckOptions(on=self.checks.on)
         if file and not self.host:
             self.settings.remember(file.reopen)
@@ -97,6 +100,8 @@ class Session(QObject):
         self.machine_changed.emit()
 
     def set_python(self, python: str) -> None:
+        if python == (self.python or ""):
+            return
         self._python = None
         self.settings.set("python", python)
         self.find_devices(fresh=True)
@@ -116,14 +121,14 @@ class Session(QObject):
         if self.file:
             model = None if self.checks.against else self.options.model
             options = replace(self.checks, model=model, select=self.options.select, python=self.python)
-            request = requests.Check(self.file.handle, options)
+            request, self.checked = requests.Check(self.file.handle, options), options
             self.ask("check", request, self._set_report, label="Checking", on_error=self._check_failed)
 
     def _check_failed(self, error: CkptscopeError) -> None:
         """Falls back to the plain check, so that a bad model or a Cancel does not cost the verdict."""
         self.jobs.report(error)
         if self.file and not isinstance(error, Disconnected):
-            self.checks = CheckOptions(on=self.checks.on)
+            self.checks = self.checked = CheckOptions(on=self.checks.on)
             self.ask(
                 "check", requests.Check(self.file.handle, replace(self.checks, python=self.python)), self._set_report
             )

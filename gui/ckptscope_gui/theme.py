@@ -39,6 +39,7 @@ QTabWidget::pane {{ border: 0; border-top: 1px solid {border}; top: -1px; }}
 QTabBar::tab {{ padding: 5px 14px; border: 0; border-bottom: 2px solid transparent; color: {muted}; }}
 QTabBar::tab:selected {{ color: {text}; border-bottom-color: {accent}; }}
 QTabBar::tab:focus {{ background: {selection}; }}
+QCheckBox::indicator:unchecked {{ width: 12px; height: 12px; border: 1px solid {muted}; border-radius: 2px; }}
 QSplitter::handle {{ background: transparent; }}
 QStatusBar::item {{ border: 0; }}
 QFrame#drop {{ border: 2px dashed {border}; border-radius: 14px; background: {surface}; }}

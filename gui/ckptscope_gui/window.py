@@ -101,6 +101,8 @@ class MainWindow(QMainWindow):
         session, do = self.session, self.commands
         file, recent = session.file, self.settings.recent()
         title = [file.summary.name] if file else []
+        if self.message.severity != "good":
+            self.message.hide()
         self.setWindowTitle(
             printable(" – ".join([*title, *filter(None, [session.host]), "ckptscope"])).replace("[*]", "[*][*]")
         )

@@ -13,7 +13,7 @@ import ckptscope
 from support import files, trees, troubles
 
 Point = collections.namedtuple("Point", "x y")
-Mode = enum.Enum("Mode", {"FAST": "fast"})
+Mode = enum.Enum("Mode", {"fast": "fast"})
 
 
 @pytest.fixture
@@ -67,6 +67,7 @@ def test_refusals(export, repairs, words):
 def test_select_and_drop(export):
     state = files.training_checkpoint()
     files.assert_same(export(state, select="state_dict"), state["state_dict"])
+    assert export.result.changes[0].keys == ("epoch", "optimizer", "rng")
     assert list(export(state, select="state_dict.2")) == ["weight", "bias"]
     assert list(export(state, drop_optimizer=True)) == ["epoch", "state_dict", "rng"]
 
@@ -120,7 +121,7 @@ def test_portable_keeps_the_structure_and_lists_changes(export):
         "names": np.array(["ab", "c"]),
         "counts": collections.defaultdict(list, a=[1]),
         "point": Point(1, torch.ones(1)),
-        "mode": Mode.FAST,
+        "mode": Mode.fast,
         "kind": torch.nn.ReLU,
         "kept": [torch.float16, {1}, 2j, b"\xff", torch.Size([2])],
     }
@@ -173,3 +174,22 @@ def test_safetensors_both_ways(export, tmp_path):
     with pytest.raises(ckptscope.CkptscopeError, match=r"no devices.*\.pth"):
         ckptscope.remap(tmp_path / "out.safetensors", tmp_path / "x.pth", to="cpu")
     files.assert_same(export(tmp_path / "out.safetensors"), state)
+
+
+def test_a_cast_cannot_hide_a_failed_crc(export, tmp_path):
+    with pytest.raises(ckptscope.CkptscopeError, match=r"0\.weight do not match"):
+        export(troubles.bitflip(tmp_path / "flip"), dtype="bfloat16")
+
+
+def test_optimizer_state_is_not_narrowed(export):
+    copy = export(files.training_checkpoint(), dtype="float16")
+    assert (copy["state_dict"]["0.weight"].dtype, copy["optimizer"]["state"][0]["exp_avg_sq"].dtype) == (
+        torch.float16,
+        torch.float32,
+    )
+
+
+def test_a_quantized_model_keeps_its_weights(export):
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    (weight,) = (tensor for tensor in export(model).values() if tensor.is_quantized)
+    assert torch.equal(weight, model[0].weight())

@@ -89,10 +89,10 @@ def test_fills_a_model_in_place(tmp_path):
     state["module.2.weight"] = state["module.2.weight"].half()
     path, model, reference = files.save({"model": state}, tmp_path / "f", "cuda:0"), files.net(), files.net()
     address = model[0].weight.data_ptr()
-    with pytest.raises(ckptscope.CkptscopeError, match="left as it was"):
+    with pytest.raises(ckptscope.CkptscopeError, match="give a prefix"):
         ckptscope.load(path, into=model)
     files.assert_same(model.state_dict(), files.weights())
-    ckptscope.load(path, into=model, prefix="model.module.")
+    ckptscope.load(path, into=model, prefix="model.module")
     reference.load_state_dict({key.removeprefix("module."): value for key, value in state.items()})
     files.assert_same(model.state_dict(), reference.state_dict())
     assert model[0].weight.data_ptr() == address

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -305,3 +306,45 @@ def test_a_file_over_4_gib_round_trips(tmp_path, strict_offsets):
     finally:
         source.unlink()
         copy.unlink(missing_ok=True)
+
+
+def test_an_archive_in_a_numpy_array_is_left_whole_and_reported(tmp_path, remap):
+    array = np.frombuffer(files.to_bytes(torch.ones(1), legacy=True), np.uint8)
+    assert np.array_equal(torch.load(remap(files.save(array, tmp_path / "f"), "cuda:0"), weights_only=False), array)
+    assert remap.result.notes[0].keys == ("an archive inside a NumPy array",)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_several_saves_in_one_file_are_refused(tmp_path, remap, legacy):
+    with pytest.raises(ckptscope.CkptscopeError, match="in a row"):
+        remap(files.write(tmp_path / "f", files.to_bytes(torch.ones(1), "cuda:0", legacy=legacy) * 2), "cpu")
+
+
+def test_device_keys_never_collapse(tmp_path, remap):
+    source = files.save({torch.device("cuda", n): torch.ones(n) for n in (1, 2)}, tmp_path / "f")
+    with pytest.raises(ckptscope.CkptscopeError, match="keyed by device"):
+        remap(source, "cpu")
+    assert len(torch.load(ckptscope.export(source, tmp_path / "copy", to="cpu").destination)) == 2
+
+
+def test_pickles_and_extra_files_inside_are_reached(tmp_path, remap):
+    inner = files.dump(torch.ones(2), tmp_path / "inner", "cuda:0").read_bytes()
+    assert pickle.loads(torch.load(remap(files.save(inner, tmp_path / "f"), "cpu"))).tolist() == [1, 1]
+    extra = {"state": files.to_bytes(torch.ones(2), "cuda:0")}
+    torch.jit.save(torch.jit.script(torch.nn.ReLU()), tmp_path / "script", _extra_files=extra)
+    torch.jit.load(remap(tmp_path / "script", "cpu"), _extra_files=extra)
+    assert files.tags_of(io.BytesIO(extra["state"])) == {"cpu"}
+
+
+def test_a_bundle_with_its_own_data_pkl(tmp_path, remap):
+    members = {
+        "m.pth": files.to_bytes(torch.ones(1), "cuda:0"),
+        "data.pkl": pickle.dumps(torch.device("cuda:0")),
+        "data/a.csv": b"1",
+    }
+    copy = files.records(remap(files.zipped(tmp_path / "f", members), "cpu"))
+    assert (list(copy), pickle.loads(copy["data.pkl"]), files.tags_of(io.BytesIO(copy["m.pth"]))) == (
+        list(members),
+        torch.device("cpu"),
+        {"cpu"},
+    )

@@ -125,3 +125,12 @@ def test_a_dtensors_mesh_moves_with_it(distributed, tmp_path):
     ckptscope.remap(f"{distributed}.dtensors", tmp_path / "out", to="cuda:0")
     places = files.run_json("info", tmp_path / "out")["other_devices"]
     assert {place["device"] for place in places} == {"cuda", "cuda:0"}
+
+
+def test_one_shard_never_passes_as_the_model(tmp_path):
+    folder = files.sharded(tmp_path / "model", files.weights(), "safetensors")
+    index, shard = folder / "model.safetensors.index.json", folder / "model-00001-of-00002.safetensors"
+    index = index.rename(folder / "model.safetensors.index.fp16.json")
+    assert len(ckptscope.open(shard).tensors) == 9
+    index.unlink()
+    assert problems(shard) == [("bad-index", shard.name)]

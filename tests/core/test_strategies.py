@@ -30,6 +30,7 @@ MODEL = """
             super().__init__()
             self.embed, self.head = nn.Embedding(9, width), nn.Linear(width, 9)
             self.head.weight = self.embed.weight
+            self.mask = torch.ones(2)
             self.register_buffer("cache", torch.ones(2), persistent=False)
 """
 
@@ -64,7 +65,9 @@ def test_host_peaks_on_the_cpu(weights):
     assert peaks == pytest.approx({"cpu-then-move": 2, "mmap": 1, "meta-assign": 0, "stream": 1}, abs=0.08)
     assert peaks == pytest.approx({name: run.peak_host_bytes / W for name, run in predicted.items()}, abs=0.08)
     assert result["runs"][2]["peak_mapped_bytes"] >= 0.95 * W
-    assert (result["recommended"], result["same_weights"]) == ("meta-assign", True)
+    assert (result["recommended"] in ("mmap", "stream"), result["same_weights"]) == (True, True)
+    assert [run["strategy"] for run in result["runs"] if run["file_backed"]] == ["meta-assign"]
+    assert "Saving over the file" in result["runs"][2]["code"]
 
 
 def test_the_table_holds_on_a_device(weights, accelerator):
@@ -137,7 +140,10 @@ def test_a_stopped_run_keeps_its_curve_and_leaves_no_worker(weights, status):
 
 def test_assign_splits_ties_and_leaves_buffers_on_meta(own_model):
     result = measure(own_model[0], "meta-assign", "stream", model=own_model[1])
-    assert (result.runs[0].split_ties, result.runs[0].left_on_meta) == ((("embed.weight", "head.weight"),), ("cache",))
+    assert (result.runs[0].split_ties, result.runs[0].left_on_meta) == (
+        (("embed.weight", "head.weight"),),
+        ("cache", "mask"),
+    )
     assert (result.recommended, result.same_weights) == ("stream", True)
 
 
@@ -145,7 +151,7 @@ def test_assign_splits_ties_and_leaves_buffers_on_meta(own_model):
 def test_copied_code_runs_as_it_is(own_model, name):
     with ckptscope.open(own_model[0]) as checkpoint:
         plan = LoadPlan(checkpoint, LoadOptions(model=own_model[1]))
-    code = plan.snippet(plan.candidate(name).steps)
+    code = plan.snippet(plan.candidate(name))
     assert files.python(f"{code}\nprint(model.head.weight.sum().item())") == "351.0\n"
 
 
@@ -253,3 +259,8 @@ def test_workers_run_in_a_python_without_ckptscope(weights, tmp_path):
         if not any(word in name.lower() for word in ("ckptscope", "psutil", "numpy", "click", ".pth")):
             (packages / name).symlink_to(f"{installed}/{name}")
     assert files.run_json(*arguments)["runs"][0]["status"] == "done"
+
+
+def test_a_model_that_the_shards_do_not_fill_is_not_recommended(tmp_path):
+    result = measure(files.sharded(tmp_path / "shards", files.weights()), "mmap", model="torch.nn:Linear(2, 2)")
+    assert (result.runs[0].not_in_file, result.recommended) == (("weight", "bias"), None)

@@ -87,3 +87,9 @@ def test_diff_finds_the_weights_in_a_training_checkpoint(opened):
     state = files.training_checkpoint()
     found = diff(opened(state, "a", "cuda:0"), opened(state["state_dict"], "b"), ckptscope.Job())
     assert (found.added, found.removed, {change.what for change in found.changed}) == ((), (), {("device",)})
+
+
+def test_diff_tells_apart_equal_names_and_large_integers(opened):
+    first, second = ({1: torch.tensor([2**60 + n, 0]), "1": torch.ones(2)} for n in (0, 1))
+    (change,) = diff(opened(first, "a"), opened(second, "b"), ckptscope.Job()).changed
+    assert (change.name, change.largest_difference) == ("1", 1)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from PySide6.QtCore import Qt
@@ -104,3 +106,13 @@ def test_an_unreadable_file_gets_one_sentence_and_the_open_one_stays(user, tmp_p
     user.drop(files.write(tmp_path / "bad", content))
     assert user.window.message.text.text().startswith("bad is not a PyTorch checkpoint")
     assert user.window.session.file.summary.name == "good"
+
+
+def test_a_failed_model_check_is_not_shown_as_passed_and_reload_keeps_the_model(user, tmp_path):
+    user.drop(files.save(files.weights(), tmp_path / "f"))
+    session = user.window.session
+    session.set_options(replace(session.options, model="absent.py:Net"))
+    user.window.commands.reload.trigger()
+    user.settle()
+    assert (session.options.model, session.checked.model) == ("absent.py:Net", None)
+    assert "absent.py" in user.window.message.text.text()

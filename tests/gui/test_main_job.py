@@ -43,6 +43,7 @@ def test_from_a_drop_to_a_saved_file(start, on_gpu, tmp_path, in_process, no_gpu
         "meta-assign",
         "stream",
     ]
+    space.memory.view.runs.select_row(3)
     window.commands.copy_code.trigger()
     assert "assign=True" in QGuiApplication.clipboard().text()
 

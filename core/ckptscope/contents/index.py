@@ -49,6 +49,7 @@ class Index:
         self.tensors: list[NamedTensor] = []
         self.devices: list[tuple[str, Device]] = []
         self.device_like_strings: list[tuple[str, str]] = []
+        self.device_keys: dict[str, list[Device]] = {}
         self.capturable: list[str] = []
         self.class_uses: dict[str, list[str]] = {}
         self._containers: dict[int, tuple[str, Any]] = {}
@@ -122,6 +123,8 @@ class Index:
                     self._spend(len(key := prefix + key))
                 self.tensors.append(tuple.__new__(NamedTensor, (key, child)))  # Twice as fast as calling the class.
                 continue
+            if isinstance(key, Device):
+                self.device_keys.setdefault(name, []).append(key)
             if isinstance(key, (Tensor, Instance, Device)):
                 self._visit(f"{prefix}{label(key, position)} (key)", key, depth + 1)
             elif isinstance(key, str) and looks_like_accelerator(key):

@@ -60,7 +60,11 @@ def state_dict(model: Instance, *, loose: bool = False) -> Ordered:
             return list(entries(value) or ())
         attributes = value.attributes
         unsaved = [name for _, name in entries(attributes.get("_non_persistent_buffers_set")) or ()]
-        return [pair for r in REGISTRIES for pair in attributes[r].items() if r != "_buffers" or pair[0] not in unsaved]
+        saved = [
+            pair for r in REGISTRIES for pair in attributes[r].items() if r != "_buffers" or pair[0] not in unsaved
+        ]
+        # A quantized layer keeps its weights in an object of its own.
+        return saved + [(name, held) for name, held in attributes.items() if name == "_packed_params"]
 
     visit("", model, ())
     if loose:

@@ -28,7 +28,8 @@ def open_member(probe: Probe, source: ByteSource) -> Checkpoint | None:
         if error.code == "not-a-checkpoint" or not (head.startswith(b"PK") or is_legacy(head)):
             return None
         raise
-    return member if member.format != "pickle" or member.blobs else None
+    names_devices = member.blobs or any(document.builder.devices for document in member.documents)
+    return member if member.format != "pickle" or names_devices else None
 
 
 def unwrapped(probe: Probe, inner: Checkpoint, wrapping: str) -> Checkpoint:
@@ -36,13 +37,16 @@ def unwrapped(probe: Probe, inner: Checkpoint, wrapping: str) -> Checkpoint:
     message = f"The checkpoint is wrapped in {wrapping}, which torch.load does not look into."
     inner.problems.append(Problem("repacked", message))
     inner.sources.append(probe.source)
-    inner.size = probe.source.size
+    inner.size, inner.is_wrapped = probe.source.size, True
     return inner
 
 
 def bundled(probe: Probe, members: dict[str, Checkpoint]) -> Checkpoint:
     checkpoint = probe.new("bundle")
     checkpoint.members = members
+    for name, member in members.items():
+        if member.is_wrapped:
+            member.no_remap = f"{name} is itself wrapped inside this archive; unpack both, and remap what is in it."
     roots = {name: member.root for name, member in members.items()}
     checkpoint.root = roots if len(roots) > 1 else next(iter(roots.values()))
     message = (

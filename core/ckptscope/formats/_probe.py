@@ -12,6 +12,7 @@ from ckptscope.errors import Unreadable, damaged, over_limit
 from ckptscope.formats._foreign import explain
 from ckptscope.jobs import Job
 from ckptscope.parsing import parse_errors
+from ckptscope.pickles import numpy_values
 from ckptscope.pickles.inert import ENCODING, Builder, Document, read_document
 from ckptscope.pickles.parallel import mark_host_bound
 from ckptscope.sources import ByteSource, MemorySource, base_name, is_url
@@ -23,6 +24,12 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 def is_legacy(head: bytes) -> bool:
     return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%d" % _LEGACY_MAGIC)
+
+
+def _may_hold_tensors(data: bytes) -> bool:
+    if data.startswith(b"PK"):
+        return b".pkl" in data or b".pt" in data
+    return is_legacy(data) or b"_load_from_bytes" in data
 
 
 class Probe:
@@ -104,11 +111,18 @@ class Probe:
         mark_host_bound(document.builder)
         owner.documents.append(document)
         for data in document.byte_strings():
-            if is_legacy(data) or (data.startswith(b"PK") and (b".pkl" in data or b".pt" in data)):
-                try:
-                    with parse_errors():
-                        open_blob(data)
-                except Unreadable as error:
-                    if error.code != "not-a-checkpoint":
-                        owner.no_remap = f"An archive inside {self.name} cannot be read. {error}"
+            if not _may_hold_tensors(data):
+                continue
+            if any((array := numpy_values.parse(made)) and array.data == data for made in document.builder.instances):
+                # Its length is part of the array's shape.
+                owner.out_of_reach.append("an archive inside a NumPy array")
+                continue
+            try:
+                with parse_errors():
+                    open_blob(data)
+            except Unreadable as error:
+                if error.code != "not-a-checkpoint" and (is_legacy(data) or b"data.pkl" in data):
+                    owner.no_remap = f"An archive inside {self.name} cannot be read. {error}"
+        if "torch.fx.graph_module.reduce_graph_module" in document.builder.globals and b"device(type=" in document.data:
+            owner.out_of_reach.append("the generated code of a torch.fx GraphModule")
         return document

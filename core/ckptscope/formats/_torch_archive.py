@@ -150,6 +150,9 @@ class TorchArchive:
             old = self.checkpoint.code.get(inner)
             if name in self._pickles:
                 writer.add(new_root + inner, editor.pickle(self._pickles[name]))
+            elif (member := self.checkpoint.members.get(inner)) and member.rewrite:
+                with writer.record(new_root + inner, record.size) as target:
+                    member.rewrite(editor, target)
             elif old is not None and (new := editor.code(old)) != old:
                 writer.add(new_root + inner, new)
             elif record.method == 8 and inner.startswith("code/"):

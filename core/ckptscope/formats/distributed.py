@@ -122,10 +122,17 @@ def _restore_lists(value: Any, leaves: set[int]) -> Any:
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    if probe.alone or not (_METADATA in (probe.folder or ()) or probe.name.endswith((_METADATA, ".distcp"))):
+    if probe.alone or not any(name.endswith((_METADATA, ".distcp")) for name in probe.folder or [probe.name]):
         return None
     folder = probe.location if probe.folder is not None else sources.parent(probe.location)
-    source = sources.open_source(sources.join(folder, _METADATA))
+    try:
+        source = sources.open_source(sources.join(folder, _METADATA))
+    except Unreadable:
+        raise Unreadable(
+            f"{sources.base_name(folder)} has no {_METADATA} file: the save did not finish, or a copy skipped hidden "
+            "files. Copy it again, or use an earlier checkpoint.",
+            "bad-index",
+        ) from None
     checkpoint = Checkpoint("distributed", folder, source)
     checkpoint.files = [sources.join(folder, _METADATA)] if checkpoint.files else []
     top = probe.read_pickle(checkpoint, source, window=1 << 20).root

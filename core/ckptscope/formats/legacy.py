@@ -40,6 +40,12 @@ def read(probe: Probe) -> Checkpoint | None:
         offsets.place(storage, min(position + 8, source.size))
         position += 8 + storage.nbytes
 
+    if position < source.size and is_legacy(source.peek(position, 32)):
+        checkpoint.no_remap = (
+            "The file holds several torch.save calls in a row, of which only the first is shown; "
+            "load them in turn with map_location, and save each to its own file."
+        )
+
     def rewrite(editor: Editor, sink: Sink) -> None:
         for document in checkpoint.documents:
             builder = document.builder

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint import Checkpoint, Editor, Problem
 from ckptscope.errors import Unreadable
-from ckptscope.formats._probe import Probe
+from ckptscope.formats._probe import Probe, is_legacy
 from ckptscope.sources import Window
 
 if TYPE_CHECKING:
     from ckptscope.sinks import Sink
 
 ORDER = 90
-_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\1]|\(*c[\w.]+\n[\w.]+\n")
+_START = re.compile(
+    rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\1]|\((I-?\d+\n|V.*\np0\n|X.\0\0\0|K[\0-\x1f])|\(*c[\w.]+\n[\w.]+\n"
+)
 
 
 def read(probe: Probe) -> Checkpoint | None:
@@ -23,6 +25,12 @@ def read(probe: Probe) -> Checkpoint | None:
     checkpoint, source, end = probe.new("pickle"), probe.source, 0
     # A file may hold several dumps in a row.
     while _START.match(source.peek(end, 256)):
+        if is_legacy(source.peek(end, 32)):
+            raise Unreadable(
+                f"{probe.name} is a pickle followed by a torch.save, at byte {end:,}; cut it there, "
+                "and open that part.",
+                "repacked",
+            )
         document = probe.read_pickle(checkpoint, source, end, window=4096 if end else 1 << 20, partial=True)
         end += len(document.data)
         if document.builder.storages:

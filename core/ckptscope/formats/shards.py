@@ -17,9 +17,11 @@ from ckptscope.tensors import Tensor
 from ckptscope.text import counted, listed
 
 ORDER = 1
-_NUMBERED = re.compile(r"(.+)-\d+-of-\d+(\..+)")
+_NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})(\..+)")
 _UNSHARDED = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
+# A variant, such as fp16, is named after `index`.
+_is_index = re.compile(r"\.index(\.\w+)?\.json$").search
 
 
 def _weight_map(source: ByteSource) -> dict[str, str] | None:
@@ -36,9 +38,9 @@ def _weight_map(source: ByteSource) -> dict[str, str] | None:
 def _index_of_shard(probe: Probe, folder: str) -> tuple[str, dict[str, str]] | None:
     if sources.is_url(folder):
         numbered = _NUMBERED.fullmatch(probe.name)
-        names = [numbered[1] + numbered[2] + _INDEX] if numbered else []
+        names = [numbered[1] + numbered[3] + _INDEX] if numbered else []
     else:
-        names = [name for name in sources.list_folder(folder) or () if name.endswith(_INDEX)]
+        names = [name for name in sources.list_folder(folder) or () if _is_index(name)]
     for name in names:
         try:
             weight_map = _weight_map(sources.open_source(sources.join(folder, name)))
@@ -53,15 +55,13 @@ def _locate(probe: Probe) -> tuple[str, str, dict[str, str]] | None:
     """The folder, the index's name and its weight map."""
     if probe.folder is None:
         folder = sources.parent(probe.location)
-        if not probe.name.endswith(_INDEX) and not re.match(rb'[^\0]{0,3}\s*\{\s*"(metadata|weight_map)"', probe.head):
+        if not _is_index(probe.name) and not re.match(rb'[^\0]{0,3}\s*\{\s*"(metadata|weight_map)"', probe.head):
             found = _index_of_shard(probe, folder)
             return found and (folder, *found)
         name, source = probe.name, probe.source
     else:
-        indices = sorted(
-            (n for n in probe.folder if n.endswith(_INDEX)), key=lambda n: ("safetensors" not in n, len(n))
-        )
-        if not indices:
+        indices = sorted((n for n in probe.folder if _is_index(n)), key=lambda n: ("safetensors" not in n, len(n)))
+        if not indices or (_UNSHARDED[0] in probe.folder and "safetensors" not in indices[0]):
             return None
         folder, name = probe.location, indices[0]
         source = sources.open_source(sources.join(folder, name))
@@ -103,6 +103,14 @@ def read(probe: Probe) -> Checkpoint | None:
     if probe.alone:
         return None
     found = _locate(probe)
+    if found is None and probe.folder is None and (numbered := _NUMBERED.fullmatch(probe.name)):
+        lone = probe.open_inner(probe.source)
+        message = (
+            f"{probe.name} is one shard of several, and no readable index lies beside it. Fetch the "
+            "index, or pass --alone."
+        )
+        lone.problems += [Problem("bad-index", message, probe.name)] * (int(numbered[2]) > 1)
+        return lone
     if found is None:
         single = next((name for name in _UNSHARDED if name in (probe.folder or ())), None)
         location = sources.join(probe.location, single or "")

@@ -14,7 +14,11 @@ def read(probe: Probe) -> Checkpoint | None:
     if root is None or probe.archive is None:
         return None
     archive = TorchArchive(probe, probe.archive, root, "zip")
-    if probe.archive.complete and not archive.has("version") and not archive.names(lambda n: n.startswith("data/")):
+    if (
+        probe.archive.complete
+        and not archive.has("version")
+        and not archive.names(lambda n: n.removeprefix("data/").isdigit())
+    ):
         return None  # Somebody's own data.pkl, zipped.
     document = archive.read_pickle("data.pkl", archive.folder("data/"))
     checkpoint = archive.finish()

@@ -23,7 +23,7 @@ def read(probe: Probe) -> Checkpoint | None:
     members = {name: member for name in names if (member := open_member(probe, archive.open(name)))}
     if not members:
         return None
-    if len(names) == 1:
+    if len(names) == 1 and not probe.depth:
         return unwrapped(probe, members[names[0]], f"another zip, as {names[0]}")
 
     def rewrite(editor: Editor, sink: Sink) -> None:
@@ -42,6 +42,7 @@ def read(probe: Probe) -> Checkpoint | None:
 
     checkpoint = bundled(probe, members)
     checkpoint.rewrite = rewrite
+    checkpoint.out_of_reach += [name for name in names if name.endswith((".gz", ".bz2", ".xz", ".zst"))]
     if not archive.complete:
         checkpoint.problems.append(Problem("truncated", "The zip's directory, at the end of the file, is missing."))
     return checkpoint

@@ -16,7 +16,7 @@ from ckptscope.loading.verdict import flaws, recommend, usual_fingerprint, verdi
 
 def _repeated(plan: LoadPlan, candidate: Candidate, position: int, job: Job) -> Run:
     if candidate.obstacle:
-        return Run(candidate.name, candidate.title, "failed", message=candidate.obstacle)
+        return plan.new_run(candidate, "failed")
     runs, repeat = [], plan.options.repeat
     for number in range(repeat):
         label = f"Running {candidate.name}" + (f", {number + 1} of {repeat}" if repeat > 1 else "")
@@ -45,7 +45,10 @@ def compare(checkpoint: Checkpoint, options: LoadOptions, job: Job) -> Compariso
     odd = [run.strategy for run in runs if run.fingerprint not in ("", usual)]
     notes = [f"{run.strategy}: {flaw}" for run in runs for flaw in flaws(run)]
     if odd:
-        notes.append(f"{', '.join(odd)} ended with other weights than the rest; assign=True keeps the file's dtypes.")
+        notes.append(
+            f"{', '.join(odd)} ended with other weights than load_state_dict copies in; assign=True "
+            "keeps the file's dtypes."
+        )
     return Comparison(
         file=checkpoint.name,
         device=device,

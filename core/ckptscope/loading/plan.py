@@ -12,7 +12,7 @@ from ckptscope.contents.refusals import UNPICKLED, is_refused
 from ckptscope.contents.weights import Selection, is_model, loadable, select, weights_name, wrapper_prefix
 from ckptscope.devices import parse_target
 from ckptscope.errors import CkptscopeError, UsageError
-from ckptscope.loading.results import LoadOptions
+from ckptscope.loading.results import LoadOptions, Run
 from ckptscope.model_spec import parse_spec
 from ckptscope.pickles.records import Instance
 from ckptscope.saving.results import require_whole
@@ -40,6 +40,15 @@ class Candidate(NamedTuple):
     title: str
     steps: list[Step]
     obstacle: str
+
+    @property
+    def assigns(self) -> bool:
+        return any(effect.action == "assign" for step in self.steps for effect in step.effects)
+
+    @property
+    def file_backed(self) -> bool:
+        """Whether the model ends up made of the mapped file's own pages."""
+        return self.assigns and any(Effect("load", "cpu", mapped=True) in step.effects for step in self.steps)
 
 
 def _pick_lines(selection: Selection, prefix: str, trusted: bool, own_model: bool) -> str:
@@ -73,7 +82,7 @@ def _loader(checkpoint: Checkpoint, trust: bool) -> tuple[str, str]:
         if not trust and any(b"__setstate__" in source for source in checkpoint.code.values()):
             return ("jit", "torch.jit.load would run this file's __setstate__ code; trust the file first (--trust).")
         return "jit", ""
-    if format == "safetensors" and not any("wrapped" in problem.message for problem in checkpoint.problems):
+    if format == "safetensors" and not checkpoint.is_wrapped:
         return "safetensors", ""
     repacked = any(p.code == "repacked" and p.severity == "error" for p in checkpoint.problems)
     if format in UNPICKLED and not repacked:
@@ -148,9 +157,9 @@ class LoadPlan:
             raise CkptscopeError(every[0].obstacle)
         return [candidate for candidate in every if candidate.name not in self.skipped]
 
-    def snippet(self, steps: list[Step]) -> str:
+    def snippet(self, candidate: Candidate) -> str:
         """The steps' own lines, after what they need in order to run."""
-        setting, body = self.setting, "\n".join(step.code for step in steps)
+        setting, body = self.setting, "\n".join(step.code for step in candidate.steps)
         lines = ["import sys"] * bool(self.model) + ["import torch"]
         lines += ["import ckptscope"] * ("ckptscope.load(" in body)
         lines += ["from safetensors.torch import load_file"] * ("load_file(" in body)
@@ -167,8 +176,18 @@ class LoadPlan:
                 "# torch.load refuses this file by default. First make a copy that it accepts:",
                 f"#   {printable(command)}",
             ]
+        if candidate.file_backed:
+            lines.append(
+                "# The model will stay mapped to this file. Saving over the file destroys both: use another name."
+            )
         lines.append(f"shards = {list(setting.shards)!r}" if "in shards:" in body else f"path = {path!r}")
         return "\n".join([*lines, f"device = {setting.device!r}", "", body, ""])
+
+    def new_run(self, candidate: Candidate, status: str) -> Run:
+        if candidate.obstacle:
+            return Run(candidate.name, candidate.title, "failed", message=candidate.obstacle)
+        name, title, code = candidate.name, candidate.title, self.snippet(candidate)
+        return Run(name, title, status, code, assigns=candidate.assigns, file_backed=candidate.file_backed)
 
     def notes(self) -> tuple[str, ...]:
         notes = []

@@ -34,7 +34,8 @@ class _Sizes:
         shards = [shard.storages for shard in checkpoint.members.values()] if plan.setting.shards else []
         self.largest_shard = max(shards, key=_total, default=None)
         self.ties = tuple(map(tuple, ties(plan.weights)))
-        self.staging_copies = 2 if checkpoint.format == "legacy" else 1
+        # torch sends a legacy storage to the device empty, and then again filled.
+        self.staging_copies = 2 if checkpoint.format in ("legacy", "pickle") else 1
 
 
 def _total(storages: list[Storage]) -> int:
@@ -89,7 +90,7 @@ class _Simulation:
                 (storage, "device" if is_accelerator(place) else "mapped" if effect.mapped else "private", place)
             )
         sent = [storage.nbytes for storage, kind, _ in everything if kind == "device"]
-        self.to_device += sum(sent)
+        self.to_device += sum(sent) * sizes.staging_copies
         self.read += sum(sent) if effect.mapped else _total(sizes.file)
         at_once = set(sizes.file if assigns or sizes.largest_shard is None else sizes.largest_shard)
         self._hold("state", [row for row in everything if row[0] in at_once])
@@ -134,9 +135,9 @@ class _Simulation:
 
 def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: _Sizes) -> Run:
     if candidate.obstacle:
-        return Run(candidate.name, candidate.title, "failed", message=candidate.obstacle)
+        return plan.new_run(candidate, "failed")
     simulation, steps, samples = _Simulation(sizes), list[StepResult](), [Sample(0, 0, 0, 0, 0)]
-    assigns = any(effect.action == "assign" for step in candidate.steps for effect in step.effects)
+    assigns = candidate.assigns
     for number, step in enumerate([*candidate.steps, READ_WEIGHTS]):
         simulation.read = simulation.to_device = simulation.to_host = 0
         for effect in step.effects:
@@ -149,11 +150,8 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: _Sizes) -> Run:
         places = simulation.state_on, simulation.model_on
         steps.append(StepResult(step.name, step.code, number, 1, *places, *moved, *memory, None, *device, None))
         samples.append(Sample(number + 1, *memory, *device))
-    return Run(
-        strategy=candidate.name,
-        title=candidate.title,
-        status="done",
-        code=plan.snippet(candidate.steps),
+    return replace(
+        plan.new_run(candidate, "done"),
         peak_host_bytes=simulation.peak_host,
         peak_mapped_bytes=max(step.mapped_bytes or 0 for step in steps),
         peak_device_bytes=simulation.peak_allocated,

@@ -81,6 +81,9 @@ class Run:
     fingerprint: str = ""
     split_ties: tuple[tuple[str, ...], ...] = ()
     left_on_meta: tuple[str, ...] = ()
+    not_in_file: tuple[str, ...] = ()
+    assigns: bool = False
+    file_backed: bool = False
     fits: bool | None = None
     steps: tuple[StepResult, ...] = ()
     samples: tuple[Sample, ...] = ()

@@ -151,7 +151,13 @@ class _Watcher:
         if "failure" in message:
             return self._finish("failed", message=message["failure"], details=message["details"])
         ties, on_meta = tuple(map(tuple, message["split_ties"])), tuple(message["left_on_meta"])
-        return self._finish("done", fingerprint=message["fingerprint"], split_ties=ties, left_on_meta=on_meta)
+        return self._finish(
+            "done",
+            fingerprint=message["fingerprint"],
+            split_ties=ties,
+            left_on_meta=on_meta,
+            not_in_file=tuple(message["not_in_file"]),
+        )
 
     def watch(self, worker: Worker, interval: float) -> Run:
         while not self._job.token.cancelled:
@@ -186,7 +192,7 @@ def run_once(plan: LoadPlan, candidate: Candidate, position: int, job: Job, inte
         "model": plan.model,
         "alone": plan.checkpoint.alone,
     }
-    run = Run(candidate.name, candidate.title, "running", plan.snippet(candidate.steps))
+    run = plan.new_run(candidate, "running")
     job.emit(RunUpdate(position, run, restarted=True))
     with Worker(plan.options.python, request) as worker:
         return _Watcher(plan, run, position, job).watch(worker, interval)

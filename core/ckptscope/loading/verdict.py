@@ -21,11 +21,17 @@ def flaws(run: Run) -> list[str]:
         found.append(f"It splits tied parameters ({listed(names)}); tie them again after loading.")
     if run.left_on_meta:
         found.append(f"It leaves {listed(run.left_on_meta)} on meta, with no data; create them again after loading.")
+    if run.not_in_file:
+        found.append(f"The file has nothing for {listed(run.not_in_file)}; check the model and the selected weights.")
+    if run.file_backed and run.status == "done":
+        found.append("The model stays mapped to the file, so saving over that file destroys both; use another name.")
     return found
 
 
 def usual_fingerprint(runs: Sequence[Run]) -> str:
-    counts = Counter(run.fingerprint for run in runs if run.fingerprint)
+    """A plain `load_state_dict` sets the standard, where one ran."""
+    measured = [run for run in runs if run.fingerprint]
+    counts = Counter(run.fingerprint for run in [run for run in measured if not run.assigns] or measured)
     return counts.most_common(1)[0][0] if counts else ""
 
 
@@ -38,8 +44,9 @@ def recommend(runs: Sequence[Run], device: str, weights_bytes: int) -> Run | Non
         if run.status == "done" and run.model_device == device and run.fingerprint == usual
         if not flaws(run) and run.fits is not False
     ]
-    margin = max(_SAME_PEAK * weights_bytes, _NOISE_BYTES)
-    for figure in ("peak_device_bytes", "peak_host_bytes"):
+    sampling_noise = _NOISE_BYTES * any(run.seconds is not None for run in pool)
+    for figure, noise in (("peak_device_bytes", 0), ("peak_host_bytes", sampling_noise)):
+        margin = max(_SAME_PEAK * weights_bytes, noise)
         least = min((getattr(run, figure) or 0 for run in pool), default=0)
         pool = [run for run in pool if (getattr(run, figure) or 0) <= least + margin]
     return min(pool, key=lambda run: (run.seconds or 0, run.peak_host_bytes or 0), default=None)

@@ -71,8 +71,8 @@ class _Editor:
         for number in wrapper.ids[len(indices) :]:
             self.remove_item(number, pickle.APPEND, b"")
         if wrapper.ids and indices and wrapper.output is not None:
-            moved = dict(zip(wrapper.ids, indices, strict=False)) if len(indices) == len(wrapper.ids) else {}
-            self.splice(wrapper.output.use, integer_opcode(moved.get(wrapper.output, indices[0])))
+            output = self.decisions.value(Device(f"{wrapper.kind}:{wrapper.output:d}"))
+            self.splice(wrapper.output.use, integer_opcode(indices[0] if output == "cpu" else index_of(output)))
 
     def edit_old_classes(self) -> None:
         """`torch.cuda.FloatTensor()` fails without CUDA, and `torch.FloatTensor()` takes only CPU data."""
@@ -80,6 +80,8 @@ class _Editor:
             made = [tensor for by, tensor in self.tracer.builder.constructed if by == path]
             placed = [(tensor, tensor.storage) for tensor in made if tensor.storage]
             off_cpu = any(self.decisions.tag(storage) != "cpu" for _, storage in placed)
+            if not made and kind_of(self.decisions.value(Device("cuda:0"))) == "cuda":
+                continue
             if use.value != path:
                 self.wanted[use] = "torch"
             elif off_cpu and len(placed) == len(made):

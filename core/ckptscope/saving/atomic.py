@@ -17,8 +17,10 @@ from ckptscope.sources import FileSource
 from ckptscope.text import format_bytes, listed
 
 
-def local_destination(destination: str | os.PathLike[str]) -> str:
+def local_destination(destination: str | os.PathLike[str], is_folder: bool = False) -> str:
     path = sources.normalise(destination)
+    if not is_folder and os.fspath(destination).endswith(("/", os.sep)):
+        raise UsageError(f"{os.fspath(destination)} names a folder; give the name of the new file.")
     if sources.is_url(path) or not os.fspath(destination) or "\0" in path:
         raise UsageError("The destination must be a local path; save the file there, then upload it.")
     return path

@@ -8,7 +8,7 @@ from typing import Any
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.entries import describe, entries, is_path, is_script_module, label, path_text
 from ckptscope.contents.index import NamedTensor, dotted
-from ckptscope.contents.weights import is_model, is_optimizer, state_dict
+from ckptscope.contents.weights import is_model, is_optimizer, state_dict, tensors_in
 from ckptscope.devices import index_of, kind_of
 from ckptscope.jobs import Job
 from ckptscope.pickles import numpy_values
@@ -132,6 +132,8 @@ class Converter:
             new_key = key if isinstance(key, _SIMPLE) else self._kept(key, dotted(name, text))
             try:
                 is_taken = new_key in copy
+                if isinstance(new_key, Device):
+                    is_taken = any(isinstance(other, Device) and other.text == new_key.text for other in copy)
             except TypeError:
                 is_taken = True
             if is_taken:
@@ -175,6 +177,11 @@ class Converter:
         if is_model(value) and (repairs.state_dict or repairs.portable or not name or is_script_module(value)):
             weights = state_dict(value, loose=repairs.portable and not repairs.state_dict)
             self.changes.add(f"The model ({value.path}) became its state dict, without its other attributes", name)
+            kept = {tensor.identity for tensor in weights.values()}
+            for lost in (key for key, tensor in tensors_in(value) if tensor.identity not in kept):
+                self.changes.add(
+                    "Left out, as state_dict() would (--portable alone keeps such tensors)", dotted(name, lost)
+                )
             for extra in weights.keys() - state_dict(value).keys():
                 self.changes.add("Kept, although state_dict() would leave it out", dotted(name, extra))
             return self._dict(value, ((key, _detached(t)) for key, t in weights.items()), Ordered(), name)
@@ -218,6 +225,9 @@ class Converter:
         if value.path in ("builtins.bytes", "builtins.bytearray") and all(isinstance(a, bytes) for a in value.args):
             data = self.convert(b"".join(value.args), name)
             return bytearray(data) if isinstance(data, bytes) and value.path.endswith("array") else data
+        if value.path == "builtins.getattr" and len(value.args) == 2 and isinstance(value.args[1], str):
+            self.changes.add("An attribute of a class, such as an enum's member, became its name", name)
+            return value.args[1]
         children = list(entries(value) or ())
         if value.path in ("builtins.set", "builtins.frozenset") and all(isinstance(v, _SIMPLE) for _, v in children):
             return {item for _, item in children}
@@ -226,13 +236,13 @@ class Converter:
             and children[0][1] is value.args[0]
             and isinstance(value.args[0], _SIMPLE)
         ):
-            self.changes.add(f"A {value.path} became its value", name)
+            self.changes.add(f"Each {value.path} became its value", name)
             return self.convert(value.args[0], name)
         if not children and value.args and value.kwargs is None and value.path.startswith("datetime."):
-            self.changes.add(f"A {value.path} became its pickled fields", name)
+            self.changes.add(f"Each {value.path} became its pickled fields", name)
             return self._kept(value.args, name)
         if not children and not value.path.startswith(("collections.", "argparse.")):
-            self.changes.add(f"A {value.path} became its name", name)
+            self.changes.add(f"Each {value.path} became its name", name)
             return describe(value)
         is_list = (
             bool(children)
@@ -240,5 +250,5 @@ class Converter:
             and all(type(k) is int and k == at for at, (k, _) in enumerate(children))
         )
         is_list = is_list and not any(isinstance(arg, dict) for arg in value.args)
-        self.changes.add(f"A {value.path} became a {'list' if is_list else 'dictionary'}", name)
+        self.changes.add(f"Each {value.path} became a {'list' if is_list else 'dictionary'}", name)
         return self._list(value, children, name) if is_list else self._dict(value, children, {}, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +11,14 @@ from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.entries import entries, label
 from ckptscope.contents.index import Index, NamedTensor, dotted
 from ckptscope.contents.weights import is_model, select, state_dict, ties, weights_name
-from ckptscope.dtypes import CAST_TARGETS, is_floating
+from ckptscope.dtypes import CAST_TARGETS, ITEM_BYTES, is_floating
 from ckptscope.errors import CkptscopeError, UsageError
 from ckptscope.jobs import Job
 from ckptscope.parsing import collector_paused, parse_errors
 from ckptscope.pickles.records import Ordered
 from ckptscope.saving.atomic import atomic_file, local_destination
 from ckptscope.saving.conversion import DROPPED, Converter
-from ckptscope.saving.extracts import StoragePlan
+from ckptscope.saving.extracts import Extract, StoragePlan
 from ckptscope.saving.placement import Placement, is_step_count
 from ckptscope.saving.renaming import dotted_prefix, rename_keys
 from ckptscope.saving.repairs import Repairs
@@ -26,8 +27,10 @@ from ckptscope.saving.safetensors_writer import SafetensorsLayout
 from ckptscope.saving.torch_writer import TorchLayout
 from ckptscope.saving.verify import check_exported, failed_crcs
 from ckptscope.tensors import Storage, Tensor
+from ckptscope.text import counted, listed
 
 _PREVIEWED_NAMES = 200
+_OPTIMIZER_STATE = re.compile(r"(^|\.)state\.(\d+\.|.+\.exp_avg)")
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # Their pickles name classes that exist only inside the archive.
 _ALWAYS_PORTABLE = ("torchscript", "mobile", "package")
@@ -43,7 +46,8 @@ def _settled(checkpoint: Checkpoint, repairs: Repairs, as_safetensors: bool) -> 
         repairs = replace(repairs, to="cpu")
     if checkpoint.format in _ALWAYS_PORTABLE:
         repairs = replace(repairs, portable=True, state_dict=repairs.state_dict or not repairs.portable)
-    return replace(repairs, state_dict=True) if as_safetensors else repairs
+    renames = (repairs.strip_prefix or repairs.add_prefix) and not repairs.portable
+    return replace(repairs, state_dict=True) if as_safetensors or renames else repairs
 
 
 def _selected(checkpoint: Checkpoint, repairs: Repairs) -> Any:
@@ -77,6 +81,10 @@ class _Export:
         self.root = self.converter.convert(_selected(checkpoint, repairs), "")
         if self.root is DROPPED or (checkpoint.tensors and repairs.salvage and not self.converter.tensors):
             raise CkptscopeError("These options leave nothing to save; change them, or get a fresh copy.")
+        for parent, chosen in select(checkpoint, repairs.select).trail:
+            for position, (key, _) in enumerate(entries(parent) or ()):
+                if key is not chosen:
+                    self.changes.add(f"Left out, being outside {repairs.select!r}", label(key, position))
         before = [name for name, _ in Index(self.root, {}, {}).tensors]
         self._rename()
         self.index = Index(self.root, {}, {})
@@ -87,8 +95,7 @@ class _Export:
 
     def _rename(self) -> None:
         repairs, state_dicts = self.repairs, self.converter.state_dicts
-        strip = dotted_prefix(repairs.strip_prefix, [k for _, d in state_dicts for k in d if isinstance(k, str)])
-        add = repairs.add_prefix + "." * bool(repairs.add_prefix[-1:].isalnum())
+        strip, add = dotted_prefix(repairs.strip_prefix), dotted_prefix(repairs.add_prefix)
         weights = self.root
         if add and not repairs.select:
             weights = self.converter.copy_of(select(self.checkpoint, weights_name(self.checkpoint)).value) or weights
@@ -104,13 +111,16 @@ class _Export:
             raise CkptscopeError("There is no state dict to add the prefix to; choose one with --select.")
         for verb, prefix, count in (("Stripped", strip, stripped), ("Added", add, added)):
             if prefix:
-                self.changes.add(f"{verb} the prefix {prefix!r} ({count:,} keys)")
+                self.changes.add(f"{verb} the prefix {prefix!r} ({counted(count, 'key')})")
 
     def new_dtype(self, named: NamedTensor) -> str:
         name, tensor = named
         target = self.repairs.dtype
         exempt = tensor.recipe or tensor in self.converter.auxiliary or is_step_count(name, tensor)
         if not target or target == tensor.dtype or not is_floating(tensor.dtype) or exempt:
+            return tensor.dtype
+        if _OPTIMIZER_STATE.search(name) and ITEM_BYTES[target] < ITEM_BYTES[tensor.dtype]:
+            self.changes.add("Not cast, since an optimizer's small moments would become zero", name)
             return tensor.dtype
         self.changes.add(f"Cast to {target}", name)
         return target
@@ -131,6 +141,16 @@ class _Export:
         if self.repairs.to not in (None, "cpu"):
             self.changes.add("safetensors records no device; name one when you load it")
         return SafetensorsLayout(self.index.tensors, self.new_dtype, self.changes)
+
+
+def _refuse_hidden_damage(checkpoint: Checkpoint, extracts: list[Extract], as_safetensors: bool, job: Job) -> None:
+    """Where the copy will not carry the source's CRC, this is the last chance to hold the data against it."""
+    uncarried = {e.view.storage: e.name for e in extracts if e.view.storage and (as_safetensors or not e.crc)}
+    if damaged := failed_crcs(checkpoint, job, only=uncarried)[0]:
+        raise CkptscopeError(
+            f"The bytes of {listed([uncarried[storage] for storage in damaged])} do not match their CRC; "
+            "get a fresh copy, or keep the rest with --salvage."
+        )
 
 
 def export(
@@ -157,7 +177,11 @@ def export(
     for problem in checkpoint.problems:
         if problem.code in ("missing-shard", "bad-index", "truncated"):
             notes.add(problem.message)
+    if repairs.salvage and not path:
+        notes.add("CRCs are checked when saving, which may leave out more tensors")
     if path:
+        if not repairs.salvage:
+            _refuse_hidden_damage(checkpoint, layout.extracts, as_safetensors, job)
         with atomic_file(path, size, force, job) as pending:
             job.begin(f"Writing {os.path.basename(path)}", size)
             layout.write(pending.sink, notes)

@@ -55,10 +55,11 @@ class Extract(NamedTuple):
                     # torch narrows through float32, which rounds a few values differently from one step.
                     narrowed = numbers.astype(np.float32) if ITEM_BYTES[self.dtype] < 4 else numbers
                     block = narrowed.astype(number_type(self.dtype))
-                    if (np.isfinite(numbers) & ~np.isfinite(block)).any():
-                        notes.add(
-                            f"Overflow: some values are too large for {self.dtype}, and became Inf or NaN", self.name
-                        )
+                    overflowed = np.isfinite(numbers) & ~np.isfinite(block)
+                    if self.dtype == "float8_e4m3fn":  # It has no Inf, so torch saturates.
+                        block = narrowed.clip(-448, 448).astype(block.dtype)
+                    if overflowed.any():
+                        notes.add(f"Overflow: some values are too large for {self.dtype}", self.name)
             sink.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
 
 

@@ -49,6 +49,12 @@ class Placement:
         self._reasons: dict[Storage, str] = {}
         if self._mapping:
             self._check_mapping(named_devices(checkpoint))
+        for name, keys in checkpoint.index.device_keys.items() if not rebuilding else ():
+            if len(set(map(self.value, keys))) < len(keys):
+                raise CkptscopeError(
+                    f"{name or 'The file'} is keyed by device, and two keys would become one, losing an entry; "
+                    "give each device its own target with --map, or export it."
+                )
         if self.targets - {"cpu"}:
             quantized = any(tensor.kind == "quantized" for _, tensor in checkpoint.tensors)
             for name, tensor in checkpoint.tensors:

@@ -100,6 +100,8 @@ def _notes(checkpoint: Checkpoint, placement: Placement) -> Remarks:
         for name, source in checkpoint.code.items():
             if b"torch.cuda(" in source:
                 notes.add("The code calls .cuda(), which no remap can change; script the model again without it", name)
+    for part in (part for each in checkpoint.family() for part in each.out_of_reach):
+        notes.add("Left as it is, and may still name a device", part)
     for problem in checkpoint.problems:
         if problem.code == "repacked" and checkpoint.format != "bundle":
             notes.add("The source was repacked; the copy is a plain checkpoint, as torch writes it")
@@ -171,7 +173,7 @@ def remap(
     require_whole(checkpoint)
     notes, path, size = _notes(checkpoint, placement), "", _estimate(checkpoint)
     if destination is not None:
-        path = local_destination(destination)
+        path = local_destination(destination, is_folder=not checkpoint.rewrite)
         if path.endswith(".safetensors"):
             raise UsageError("A remap keeps torch's format, which that name would hide; use `export` for safetensors.")
         with collector_paused():

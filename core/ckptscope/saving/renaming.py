@@ -8,9 +8,9 @@ from ckptscope.errors import CkptscopeError
 from ckptscope.pickles.records import Ordered
 
 
-def dotted_prefix(prefix: str, names: list[str]) -> str:
-    """`module` means `module.` when keys start with that."""
-    return f"{prefix}." if prefix and any(name.startswith(f"{prefix}.") for name in names) else prefix
+def dotted_prefix(prefix: str) -> str:
+    """`module` means `module.`, so that a prefix never ends inside a word."""
+    return f"{prefix}." if prefix[-1:].isalnum() else prefix
 
 
 def _rename_metadata(metadata: dict[Any, Any], strip: str, add: str) -> Ordered:

@@ -18,7 +18,8 @@ class TorchLayout:
     def __init__(self, root: Any, extracts: dict[Storage, Extract]) -> None:
         self._pickle, storages = dumps(root)
         self._records = [(f"archive/data/{storage.key}", extracts[storage]) for storage in storages]
-        data = sum(extract.nbytes for _, extract in self._records)
+        self.extracts = [extract for _, extract in self._records]
+        data = sum(extract.nbytes for extract in self.extracts)
         self.size = len(self._pickle) + data + _RECORD_OVERHEAD * (len(storages) + 6)
 
     def write(self, sink: Sink, notes: Remarks) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
@@ -36,7 +36,9 @@ def _crc_of(source: ByteSource, job: Job) -> int:
     return crc
 
 
-def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Storage], list[str]]:
+def failed_crcs(
+    checkpoint: Checkpoint, job: Job, only: Iterable[Storage] | None = None
+) -> tuple[set[Storage], list[str]]:
     """The storages, and the names of other records, whose bytes do not match a CRC that was recorded."""
 
     def fails(open_source: Callable[[], ByteSource], crc: int) -> bool:
@@ -46,7 +48,7 @@ def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Storage], list[st
             return True
 
     family = list(checkpoint.family())
-    storages = [storage for each in family for storage in each.storages if storage.crc]
+    storages = [s for s in ((s for each in family for s in each.storages) if only is None else only) if s.crc]
     job.begin("Checking CRCs", sum(storage.nbytes for storage in storages))
     records = [name for each in family for name, (crc, opener) in each.summed.items() if fails(opener, crc)]
     return {storage for storage in storages if fails(storage.open, storage.crc)}, records

@@ -31,6 +31,8 @@ def _with_retries(shown: str, attempt: Callable[[], T]) -> T:
             kind = type(error).__name__
             if isinstance(error, PermissionError) or "Credentials" in kind:
                 raise CkptscopeError(f"Access to {shown} was refused; check your credentials.") from None
+            if kind in ("InvalidURL", "LocationParseError"):
+                raise CkptscopeError(f"{shown} is not a well-formed URL; check its host and port.") from None
             if (pause := next(pauses, None)) is None:
                 cause = "it timed out" if "timeout" in kind.lower() else f"the connection failed: {kind}"
                 raise CkptscopeError(

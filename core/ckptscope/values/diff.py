@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,11 @@ from ckptscope.values.results import Change, Diff
 
 def _by_name(checkpoint: Checkpoint, notes: list[str]) -> dict[str, Any]:
     """Every leaf, under its name without wrapper prefixes."""
-    found = {**dict(checkpoint.tensors), **dict(checkpoint.index.plain_values())}
+    found, seen = dict[str, Any](), Counter[str]()
+    for name, value in (*checkpoint.tensors, *checkpoint.index.plain_values()):
+        seen[name] += 1  # The keys `1` and `"1"`, say, have one dotted name.
+        found[name if seen[name] == 1 else f"{name} ({seen[name]})"] = value
+    notes += [f"{checkpoint.name}: {p.message}" for p in checkpoint.problems if p.code != "repacked"]
     for part in find_parts(checkpoint):
         start = dotted(part.name, "")
         if prefix := wrapper_prefix([name[len(start) :] for name, _ in checkpoint.tensors if name.startswith(start)]):
@@ -56,6 +61,8 @@ def _value_difference(first: Tensor, second: Tensor, job: Job) -> tuple[float, f
         unequal = (a != b) & ~((a != a) & (b != b))
         if unequal.any():
             gaps = np.abs(a[unequal].astype(wide) - b[unequal].astype(wide))
+            if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 cannot tell large neighbours apart.
+                gaps = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))[unequal].astype(float)
             gaps[np.isnan(gaps)] = np.inf
             differs, largest, distance = (
                 True,
@@ -109,10 +116,10 @@ def _scales(quantized: Tensor) -> list[Any]:
 def diff(first: Checkpoint, second: Checkpoint, job: Job) -> Diff:
     notes: list[str] = []
     a, b = _by_name(first, notes), _by_name(second, notes)
-    if not any(isinstance(a[name], Tensor) for name in a.keys() & b.keys()):
+    if not any(isinstance(a[name], Tensor) and a[name].numel > 1 for name in a.keys() & b.keys()):
         # A training checkpoint against the bare weights, say.
         weights = _weights_by_name(first, notes), _weights_by_name(second, notes)
-        if weights[0].keys() & weights[1].keys():
+        if (weights[0].keys() & weights[1].keys()) and weights_name(first) != weights_name(second):
             a, b = weights
         else:
             notes = [note for note in notes if not note.startswith("Only")]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -76,14 +75,10 @@ class Accelerator:
         uuid = getattr(self._ask("get_device_properties"), "uuid", None)
         return None if uuid is None else str(uuid)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        previous = torch.accelerator.current_device_index()
-        torch.accelerator.set_device_index(self.index)
-        try:
-            yield
-        finally:
-            torch.accelerator.set_device_index(previous)
+    def current(self) -> Any:
+        """A block in which this is the current device. Setting the old one again would start a context on it."""
+        scope = getattr(torch.accelerator, "device_index", None) or getattr(self._module, "device", None)
+        return scope(self.index) if scope else contextlib.nullcontext()
 
     def mark(self) -> Any:
         """Something whose `synchronize` waits for the work queued so far."""

@@ -32,6 +32,8 @@ _PICKLED = {"zip": 0, "legacy": legacy.MAIN_PICKLE}
 
 
 def _open_whole(path: Path, verify: bool) -> Checkpoint:
+    if not isinstance(path, (str, os.PathLike)):
+        raise UsageError("ckptscope.load takes a path or a URL; for a file object, use torch.load.")
     checkpoint = open_checkpoint(path)
     require_whole(checkpoint)
     if verify:
@@ -83,6 +85,9 @@ def _unpickle(checkpoint: Checkpoint, loaded: dict[Storage, torch.UntypedStorage
 
     def persistent_load(saved: tuple[Any, ...]) -> Any:
         storage = typed[str(saved[2])]
+        if not storage._untyped_storage.nbytes() and isinstance(dtype := getattr(saved[1], "dtype", None), torch.dtype):
+            # Only empty tensors may share a storage across dtypes.
+            return torch.storage.TypedStorage(wrap_storage=storage._untyped_storage, dtype=dtype, _internal=True)
         if len(saved) < 6 or saved[5] is None:
             return storage
         start, count = (number * storage.dtype.itemsize for number in saved[5][1:])
@@ -96,7 +101,10 @@ def _unpickle(checkpoint: Checkpoint, loaded: dict[Storage, torch.UntypedStorage
     try:
         result = unpickler.load()
         torch._utils._validate_loaded_sparse_tensors()
-    except (pickle.UnpicklingError, RuntimeError, UnicodeDecodeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).split(". ")[0][:200]
+        raise CkptscopeError(f"torch cannot rebuild {checkpoint.name} ({cause}); try device='cpu'.") from error
+    except pickle.UnpicklingError as error:
         raise CkptscopeError(
             f"weights_only refuses {checkpoint.name} ({str(error).split('. ')[0][:200]}); run `ckptscope check` "
             "on it, and `ckptscope export --portable` for a copy that loads."
@@ -170,18 +178,22 @@ def _copy_through_host(tensor: Tensor, target: torch.Tensor) -> None:
 
 
 def _saved_tensors(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
-    if not prefix or prefix.endswith("."):
-        return dict(select(checkpoint, prefix, enter_models=False).tensors())
-    return {name.removeprefix(prefix): tensor for name, tensor in checkpoint.tensors if name.startswith(prefix)}
+    return dict(select(checkpoint, prefix, enter_models=False).tensors())
 
 
 def _check_fit(saved: dict[str, Tensor], state: dict[str, Any], strict: bool) -> None:
     filled = {id(target) for name, target in state.items() if name in saved}
+    if not filled:
+        raise CkptscopeError(f"No key of the model is in the file, which has {listed(list(saved))}; give a prefix=.")
+    # BatchNorm gained this counter in torch 0.4.1, and load_state_dict lets older files lack it.
+    filled |= {id(target) for name, target in state.items() if name.endswith("num_batches_tracked")}
     faults = {
         "missing from the file": [n for n, t in state.items() if strict and id(t) not in filled],
         "not in the model": [name for name in saved if strict and name not in state],
     }
     common = [(name, saved[name], state[name]) for name in saved if name in state]
+    if lazy := [name for name, _, target in common if torch.nn.parameter.is_lazy(target)]:
+        raise CkptscopeError(f"{listed(lazy)} has no shape yet; run the model once, or use load_state_dict.")
     faults["of another shape"] = [name for name, tensor, target in common if tuple(target.shape) != tensor.shape]
     faults["on meta, with no memory to fill"] = [name for name, _, target in common if target.is_meta]
     faults["not plain tensors"] = [
@@ -201,7 +213,10 @@ def fill(path: Path, model: torch.nn.Module, device: Any, prefix: str, strict: b
         raise UsageError("into= takes an nn.Module and fills it where it is; move it first, and pass no device.")
     with _open_whole(path, verify) as checkpoint, torch.no_grad():
         saved = _saved_tensors(checkpoint, prefix)
-        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
+        whole_state = model.state_dict(keep_vars=True)
+        if extra := [name for name in whole_state if name.endswith("_extra_state")]:
+            raise CkptscopeError(f"into= cannot restore {listed(extra)}; use load_state_dict(ckptscope.load(path)).")
+        state = {name: value for name, value in whole_state.items() if isinstance(value, torch.Tensor)}
         _check_fit(saved, state, strict)
         transfer = _transfer_for(checkpoint)
         # Of two names for one parameter the last wins, as in load_state_dict.

@@ -145,11 +145,12 @@ class _Run:
         self._finished.set()
         self.channel.pause("measured")
         model = self.names["model"]
-        tensors = observation.model_tensors(model)
+        tensors, names = observation.model_tensors(model), {name for name, _ in self.tensors}
         return {
-            "fingerprint": observation.fingerprint(model, {name for name, _ in self.tensors}),
+            "fingerprint": observation.fingerprint(model, names),
             "split_ties": [names for names in ties or () if len({id(tensors.get(name)) for name in names}) > 1],
-            "left_on_meta": [name for name, tensor in tensors.items() if tensor.is_meta],
+            "left_on_meta": observation.left_on_meta(model),
+            "not_in_file": [] if self.setting.strict else observation.never_loaded(model, names),
         }
 
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ckptscope.errors import CkptscopeError
 from ckptscope.model_spec import ModelSpec
+from ckptscope.worker.observation import held_tensors
 from ckptscope.worker.user_model import import_builder
 
 _MOVES = ("cuda", "xpu", "to", "cpu")
@@ -81,20 +82,10 @@ class _NoMemory(TorchFunctionMode):
         return result
 
 
-def _held(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, torch.nn.Module):
-        yield from ((f"{name}.{inner}", parameter) for inner, parameter in value.named_parameters())
-    elif isinstance(value, (list, tuple, dict)) and depth:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _held(f"{name}[{key!r}]", item, depth - 1)
-
-
 def _unregistered(model: torch.nn.Module, origins: dict[int, _Origin]) -> Iterator[dict[str, Any]]:
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     for path, module in model.named_modules():
-        held = [pair for attribute, value in vars(module).items() for pair in _held(attribute, value)]
+        held = held_tensors(module)
         for attribute, tensor in [*held, *module.named_parameters(recurse=False)]:
             origin = origins.get(id(tensor))
             is_latent = bool(origin and origin.latent and attribute in module._parameters)

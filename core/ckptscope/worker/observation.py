@@ -40,6 +40,36 @@ def model_tensors(model: Any) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
 
 
+def _held(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, torch.nn.Module):
+        yield from ((f"{name}.{inner}", parameter) for inner, parameter in value.named_parameters())
+    elif isinstance(value, (list, tuple, dict)) and depth:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _held(f"{name}[{key!r}]", item, depth - 1)
+
+
+def held_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Every tensor among a module's own attributes, registered or not."""
+    return [pair for name, value in vars(module).items() if name != "_modules" for pair in _held(name, value)]
+
+
+def left_on_meta(model: Any) -> list[str]:
+    loose = {
+        f"{path}.{name}".lstrip("."): t for path, module in model.named_modules() for name, t in held_tensors(module)
+    }
+    names = {id(tensor): name for name, tensor in (*loose.items(), *model_tensors(model).items()) if tensor.is_meta}
+    return list(names.values())
+
+
+def never_loaded(model: Any, names: set[str]) -> list[str]:
+    """The parameters for which the file has no entry, under any of their names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {id(parameter) for name, parameter in parameters.items() if name in names}
+    return [name for name, parameter in parameters.items() if id(parameter) not in loaded]
+
+
 def where(tensors: Any) -> str | None:
     """The device that holds a dictionary's tensors, `mixed`, or None if it has none."""
     values = tensors.values() if isinstance(tensors, dict) else ()

@@ -130,8 +130,8 @@ def _find_directory(source: ByteSource) -> tuple[int, int, int] | None:
             raise damaged("its zip64 end record is missing")
     if offset + size > end:
         raise damaged("its zip directory points outside the file")
-    if offset + size < end and count and source.peek(offset, 4) != b"PK\1\2":
-        return None  # The end record of a zip inside this one, which is itself cut short.
+    if offset + size < end:
+        return None  # The end record is another zip's: one inside this one, or one after it.
     return count, size, offset
 
 

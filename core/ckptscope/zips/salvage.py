@@ -10,7 +10,7 @@ from ckptscope.jobs import Job
 from ckptscope.sources import ByteSource, Window
 from ckptscope.sources.base import CHUNK
 from ckptscope.sources.compressed import inflate
-from ckptscope.zips.reader import LOCAL, Archive, Record, decode_name, widen
+from ckptscope.zips.reader import END, LOCAL, Archive, Record, decode_name, widen
 
 _DESCRIPTORS = (struct.Struct("<4sIII"), struct.Struct("<4sIQQ"))
 
@@ -52,6 +52,12 @@ def walk_records(source: ByteSource, job: Job) -> Archive:
     position = 0
     while len(records) < limits.RECORDS:
         header = source.peek(position, LOCAL.size)
+        if header.startswith(b"PK\1\2") and source.peek(source.size - END.size, 4) == b"PK\5\6":
+            raise Unreadable(
+                "The file holds several zip archives in a row, as when torch.save writes twice to one open file; "
+                "split it after each end record, and open the parts.",
+                "repacked",
+            )
         if len(header) < LOCAL.size or not header.startswith(b"PK\3\4"):
             break
         _, _, flags, method, _, crc, packed, size, name_size, extra_size = LOCAL.unpack(header)

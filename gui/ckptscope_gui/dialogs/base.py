@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QDialog, QFormLayout, QLayout, QMessageBox, QWidge
 
 from ckptscope.errors import CkptscopeError
 from ckptscope.text import printable
-from ckptscope_gui.widgets import STRETCH, Text, button, column, row
+from ckptscope_gui.widgets import STRETCH, OneLine, Text, button, column, row
 
 
 class FormDialog(QDialog):
@@ -33,9 +33,10 @@ class FormDialog(QDialog):
     def add(self, label: str, field: QWidget | QLayout, hint: str = "") -> None:
         if isinstance(field, QWidget) and label:
             field.setAccessibleName(label)
-        self.form.addRow(label, field)
         if hint:
-            self.form.addRow("", Text(hint, muted=True))
+            field = column(field, OneLine(hint, muted=True))
+            field.setSpacing(2)
+        self.form.addRow(label, field)
 
     def open(self) -> None:
         """Tab follows the layout from top to bottom, whatever the order in which the widgets were made."""

@@ -51,9 +51,11 @@ class SettingsDialog(FormDialog):
     def __init__(self, parent: QWidget, session: Session) -> None:
         super().__init__(parent, "Settings", width=620)
         self._session = session
-        self.python = QLineEdit(session.settings.text("python"), placeholderText="The one that runs ckptscope")
+        self.python = QLineEdit(
+            session.python or session.settings.text("python"), placeholderText="The one that runs ckptscope"
+        )
         self.python.setAccessibleName("Python")
-        hint = "Loads run in this interpreter, with its torch and your model's packages. It does not need ckptscope."
+        hint = "Loads run there, with its torch and your model's packages. It needs no ckptscope."
         self.add("Python", row(self.python, button("Browse…", self._browse)), hint)
 
     def _browse(self) -> None:

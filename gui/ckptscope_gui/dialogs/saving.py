@@ -41,6 +41,7 @@ class SaveDialog(FormDialog):
         self._pause.timeout.connect(self._ask_for_preview)
         self._pause.start()
         self.finished.connect(self._stop_previews)
+        session.file_changed.connect(self.reject)
         self.accept_button.setFocus()
 
     def request(self) -> SaveRequest:

@@ -56,14 +56,16 @@ class LoadFlow:
         self._message.hide()
         service = session.service
 
-        def look_ahead(job: Job) -> tuple[Comparison, bool]:
+        def look_ahead(job: Job) -> tuple[Comparison, bool, Job]:
             is_here = options.device == "cpu" or bool(
                 service.call(requests.ListDevices(options.python), job).find(options.device)
             )
-            return service.call(requests.Predict(file.handle, options), job), is_here
+            return service.call(requests.Predict(file.handle, options), job), is_here, job
 
-        def decide(answer: tuple[Comparison, bool]) -> None:
-            prediction, is_here = answer
+        def decide(answer: tuple[Comparison, bool, Job]) -> None:
+            prediction, is_here, job = answer
+            if job.token.cancelled:
+                return
             tight = [run for run in prediction.runs if run.fits is False]
             if measure and is_here and not tight:
                 self._measure(file.handle, options, prediction)
@@ -75,9 +77,10 @@ class LoadFlow:
                     "warning", warning, "Run Anyway", lambda: self._measure(file.handle, options, prediction)
                 )
 
-        session.jobs.start("load", look_ahead, decide, label="Working out what will fit")
+        session.jobs.start("look ahead", look_ahead, decide, label="Working out what will fit")
 
     def _show(self, comparison: Comparison) -> None:
+        self._session.jobs.abandon("load")
         self._tab.show_result(comparison)
         self._bring_forward()
 
@@ -105,7 +108,7 @@ class LoadFlow:
                 raise CkptscopeError(f"Cannot read {path} ({reason(error)}); check the path.") from None
 
         if path:
-            self._session.jobs.start("load", read, self._show, label="Opening the comparison")
+            self._session.jobs.start("look ahead", read, self._show, label="Opening the comparison")
 
     def save(self) -> None:
         if not (comparison := self._tab.comparison):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from PySide6.QtCore import QModelIndex, QObject, QPersistentModelIndex, Qt
 from PySide6.QtGui import QStandardItem, QStandardItemModel
 
@@ -30,7 +32,7 @@ class TreeModel(QStandardItemModel):
     def __init__(self, parent: QObject) -> None:
         super().__init__(0, len(COLUMNS), parent)
         self.setHorizontalHeaderLabels(list(COLUMNS))
-        for section in (PARAMETERS, SIZE):
+        for section in (PARAMETERS, SIZE, SHARD):
             self.setHeaderData(section, Qt.Orientation.Horizontal, RIGHT, Qt.ItemDataRole.TextAlignmentRole)
         self.total_bytes = 0
         self._rows: dict[int, Row] = {}
@@ -67,10 +69,14 @@ class TreeModel(QStandardItemModel):
 
     def _cells(self, row: Row) -> list[QStandardItem]:
         figures = (format_count(row.parameters), format_bytes(row.nbytes)) if row.dtype else ("", "")
-        cells = [QStandardItem(text) for text in (row.label, row.device, row.dtype, row.detail, *figures, row.shard)]
+        cells = [
+            QStandardItem(text) for text in (row.label, row.device, row.dtype, row.detail, *figures, _brief(row.shard))
+        ]
         cells[NAME].setData(row.id, _ID)
         cells[NAME].setToolTip(tip := plain_tip(row.tip))
         cells[DETAIL].setToolTip(tip)
+        cells[SHARD].setToolTip(plain_tip(row.shard))
+        cells[SHARD].setTextAlignment(RIGHT)
         cells[PARAMETERS].setTextAlignment(RIGHT)
         cells[SIZE].setTextAlignment(RIGHT)
         if row.children:
@@ -78,6 +84,11 @@ class TreeModel(QStandardItemModel):
             self.unfinished[row.id] = 0
         self._rows[row.id], self._items[row.id] = row, cells[NAME]
         return cells
+
+
+def _brief(shard: str) -> str:
+    numbered = re.search(r"-0*(\d+)-of-0*(\d+)", shard)
+    return f"{numbered[1]} of {numbered[2]}" if numbered else shard.replace("parts along", "on")
 
 
 def _placeholder(text: str) -> list[QStandardItem]:

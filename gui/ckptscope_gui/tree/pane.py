@@ -22,7 +22,7 @@ _WIDEST = {
     DETAIL: "50257×768 · tied",
     PARAMETERS: "999,999 ",
     SIZE: "1000.0 MiB ",
-    SHARD: "3 parts along dim 0 ",
+    SHARD: "  16 on dim 0 ",
 }
 
 
@@ -88,7 +88,7 @@ class TreePane(QWidget):
     def _fit_names(self) -> None:
         header = self.view.header()
         room = self.width() - self.view.verticalScrollBar().sizeHint().width() - 2 * self.view.frameWidth()
-        header.resizeSection(NAME, max(150, room - (header.length() - header.sectionSize(NAME))))
+        header.resizeSection(NAME, max(120, room - (header.length() - header.sectionSize(NAME))))
 
     def current_row(self) -> Row | None:
         return self.model.row_at(self.view.currentIndex())
@@ -97,7 +97,8 @@ class TreePane(QWidget):
         return [found.key for index in self.view.selectionModel().selectedRows() if (found := self.model.row_at(index))]
 
     def _copy_keys(self) -> None:
-        QGuiApplication.clipboard().setText("\n".join(self.selected_keys()))
+        if keys := self.selected_keys():
+            QGuiApplication.clipboard().setText("\n".join(keys))
 
     def _show_file(self) -> None:
         file, header = self._session.file, self.view.header()
@@ -127,7 +128,8 @@ class TreePane(QWidget):
         section, descending = header.sortIndicatorSection(), header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder
         order = Order(self.filter.text().strip(), list(COLUMNS.values())[section] if section >= 0 else "", descending)
         rows = None if expand or order.filter else 0
-        request = requests.ShowTree(file.handle, order, tuple(self._expanded), reveal, rows)
+        kept = reveal or tuple(self.selected_keys())
+        request = requests.ShowTree(file.handle, order, tuple(self._expanded), kept, rows)
         self._session.ask("tree", request, lambda view: self._show(order, view, reveal))
 
     def _show(self, order: Order, view: View, reveal: tuple[str, ...] = ()) -> None:
@@ -148,8 +150,10 @@ class TreePane(QWidget):
         if shown:
             self.view.selectionModel().setCurrentIndex(shown[0], flags.NoUpdate)
             self.view.scrollTo(shown[0])
-        elif view.selected:
+        elif view.selected and reveal:
             self.filter.setText(reveal[0])  # Too far down a long list to page to.
+        else:
+            self.row_selected.emit(None)
 
     def _on_expanded(self, index: QModelIndex) -> None:
         if found := self.model.row_at(index):

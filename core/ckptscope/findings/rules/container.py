@@ -20,7 +20,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     problems = [(each, problem) for each in checkpoint.family() for problem in each.problems]
     salvage = SALVAGE if len(cut) < total else None
     advice = "Copy or download the file again" + (
-        ", or keep the whole tensors with `export --salvage`." if salvage else "."
+        ", or keep the whole tensors by a salvage (export --salvage)." if salvage else "."
     )
     if cut:
         message = f"The file is incomplete: {total - len(cut):,} of {total:,} tensors are whole, and {listed(cut)} cut."
@@ -47,7 +47,13 @@ def find(subject: Subject) -> Iterator[Finding]:
             )
         elif code != "repacked" and not (cut and code == "truncated" and not where):
             yield Finding(
-                code, severity, message, where or owner.name, (), advice, salvage if severity == ERROR else None
+                code,
+                severity,
+                message,
+                where or owner.name,
+                (),
+                advice,
+                salvage if severity == ERROR and "git lfs" not in message else None,
             )
     if checkpoint.name.endswith(".safetensors") and checkpoint.format not in ("safetensors", "shards"):
         message = (

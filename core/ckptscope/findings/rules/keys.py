@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckptscope.contents.index import dotted
 from ckptscope.contents.weights import select, weights_name
+from ckptscope.errors import CkptscopeError
 from ckptscope.findings.model import ERROR, Finding, Subject, finding
 from ckptscope.formats import open_checkpoint
 from ckptscope.saving.repairs import Fix, Repairs
@@ -23,6 +24,8 @@ def _expected(subject: Subject) -> Shapes | None:
     if not subject.options.against:
         return None
     with open_checkpoint(subject.options.against, subject.job) as other:
+        if broken := [problem for problem in other.problems if problem.code in ("missing-shard", "bad-index")]:
+            raise CkptscopeError(f"{other.name} is incomplete, so its keys cannot be compared. {broken[0].message}")
         return {name: tensor.shape for name, tensor in select(other, weights_name(other)).tensors()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptscope.contents.index import dotted
-from ckptscope.contents.weights import wrapper_prefix
+from ckptscope.contents.weights import select, wrapper_prefix
 from ckptscope.findings.model import NOTE, WARNING, Finding, Subject, finding
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import counted, format_bytes, listed
@@ -22,7 +22,10 @@ def _prefix(subject: Subject) -> Iterator[Finding]:
             f"Every key starts with {prefix!r}, from {' and '.join(wrappers)}, so an unwrapped model matches none."
         )
         advice = "Strip the prefix. With strict=False, nothing would load and nothing would say so."
-        fix = Fix("Strip the Prefix", Repairs(strip_prefix=prefix, select=inside, state_dict=True))
+        fix = Fix(
+            "Keep the Weights, Without the Prefix" if inside else "Strip the Prefix",
+            Repairs(strip_prefix=prefix, select=inside, state_dict=True),
+        )
         yield finding("wrapper-prefix", WARNING, message, [dotted(inside, name) for name in names], advice, fix)
     elif compiled := [dotted(inside, name) for name in names if _COMPILED in name]:
         message = f"{counted(len(compiled), 'key')} contain {_COMPILED!r}, from torch.compile on a part of the model."
@@ -37,11 +40,18 @@ def find(subject: Subject) -> Iterator[Finding]:
     if subject.checkpoint.format in ("torchscript", "mobile"):
         return
     yield from _prefix(subject)
+    for part in subject.parts:
+        if part.role in ("model", "EMA") and part.name not in ("", subject.weights_name):
+            names = [name for name, _ in select(subject.checkpoint, part.name).tensors()]
+            if prefix := wrapper_prefix(names):
+                fix = Fix("Strip the Prefix", Repairs(strip_prefix=prefix))
+                message = f"Every key under {part.name!r} starts with {prefix!r}, so an unwrapped model matches none."
+                yield finding("wrapper-prefix", WARNING, message, [part.name], "Strip the prefix.", fix)
     if inside := subject.weights_name:
         parts = sorted(subject.parts, key=lambda part: -part.nbytes)
         sizes = [f"{part.role} {part.name!r} {format_bytes(part.nbytes)}" for part in parts if part.name]
         message = f"The weights are under {inside!r}, not at the top: {listed(sizes, 6)}."
-        advice = f"Pass that entry to load_state_dict, or keep only it with `export --select {inside}`."
+        advice = f"Pass that entry to load_state_dict, or keep only it in a copy (export --select {inside})."
         yield finding(
             "nested-weights", NOTE, message, [inside], advice, Fix("Keep Only the Weights", Repairs(select=inside))
         )

@@ -13,7 +13,7 @@ from ckptscope.text import listed
 ORDER = 30
 _FIX = Fix("Save a Portable Copy", Repairs(portable=True))
 _ADVICE = (
-    "A portable copy (`export --portable`) loads by default. Or, only if you trust the file and have its "
+    "A portable copy (export --portable) loads by default. Or, only if you trust the file and have its "
     "classes, pass weights_only=False."
 )
 _WHOLE_FORMATS = {
