@@ -6,7 +6,6 @@ python tests/fuzz.py CORPUS -max_total_time=600 -timeout=20
 """
 
 import contextlib
-import io
 import sys
 import tempfile
 from pathlib import Path
@@ -35,8 +34,7 @@ def seeds(folder):
         files.old_class_tensor(folder / "old", b"torch.cuda", b"cuda:0"),
         files.zipped(folder / "bundle", {"a.pth": files.to_bytes(torch.ones(1)), "b": files.to_bytes({}, legacy=True)}),
     ]
-    torch.export.save(torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1),)), exported := io.BytesIO())
-    return [exported.getvalue(), *(path.read_bytes() for path in made)]
+    return [path.read_bytes() for path in (*made, files.exported_program(folder / "program.pt2"))]
 
 
 def exercise(data, folder):

@@ -156,10 +156,6 @@ def test_wrapped_checkpoints_open_and_remap_to_plain_ones(tmp_path, wrap):
     files.assert_same(torch.load(tmp_path / "out", mmap=True), files.weights())
 
 
-def make_pt2(path):
-    torch.export.save(torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),)), path)
-
-
 def make_ptl(path):
     torch.jit.script(torch.nn.Linear(2, 3))._save_for_lite_interpreter(str(path))
 
@@ -185,7 +181,12 @@ def make_model_json(path):
 
 @pytest.mark.parametrize(
     ("make", "name"),
-    [(make_pt2, ".pt2"), (make_ptl, ".ptl"), (make_package, "torch.package"), (make_model_json, "model.json")],
+    [
+        (files.exported_program, ".pt2"),
+        (make_ptl, ".ptl"),
+        (make_package, "torch.package"),
+        (make_model_json, "model.json"),
+    ],
 )
 def test_view_only_formats_open_export_and_refuse_a_remap_by_name(tmp_path, make, name):
     make(path := tmp_path / "m.pt2")

@@ -1,4 +1,5 @@
 import io
+import mmap
 import pickle
 import shutil
 import subprocess
@@ -10,7 +11,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.serialization import config
 
 import ckptscope
 from ckptscope.contents.places import named_devices
@@ -31,7 +31,12 @@ def remap(tmp_path):
 def strict_offsets(monkeypatch):
     """torch computes each storage's offset, and fails if the zip disagrees."""
     monkeypatch.setenv("TORCH_SERIALIZATION_DEBUG", "1")
-    with config.patch({"load.calculate_storage_offsets": True} if torch.__version__ >= "2.7" else {}):
+    if torch.__version__ < "2.7":
+        yield
+        return
+    from torch.utils.serialization import config
+
+    with config.patch({"load.calculate_storage_offsets": True}):
         yield
 
 
@@ -293,7 +298,7 @@ def test_a_file_over_4_gib_round_trips(tmp_path, strict_offsets):
             },
             source,
         )
-    with config.patch({"load.mmap_flags": 1}):  # MAP_SHARED: writes go to the file.
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
         mapped = torch.load(source, mmap=True)
     mapped["big"][-1], mapped["z"][:], mapped["y"][:] = 7, 5.0, 6.0
     try:

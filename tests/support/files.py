@@ -144,6 +144,13 @@ def traced_on_gpu(path):
     return as_if_from_gpu(buffer, path), model
 
 
+def exported_program(path):
+    """In a process of its own: older torch cannot trace through PySide6's import hook."""
+    program = "torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))"
+    python(f"import sys, torch; torch.export.save({program}, sys.argv[1])", path)
+    return path
+
+
 def ancient_tar(path, tag):
     """Holds {"w": [[0, 1, 2], [3, 4, 5]], "v": [2, 3]}, the second through a storage view."""
 

@@ -51,7 +51,7 @@ class _Plot(QWidget):
         self.plot = self.canvas.getPlotItem()
         self.plot.getAxis("left").setWidth(52)
         self.plot.getAxis("left").setTickDensity(0.8)
-        self.plot.layout.setContentsMargins(0, 8, 14, 2)
+        self.plot.layout.setContentsMargins(0, 8, 14, 6)
         self.curves: list[Any] = []
         self._drawn: list[object] = []
         self._bands: list[Any] = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
 from PySide6.QtWidgets import QWidget
@@ -16,6 +18,8 @@ _DISK, _HOST, _GPU = range(3)
 _GUTTER, _CENTRE = 44, Qt.AlignmentFlag.AlignCenter
 # Reads smaller than this share of the weights are the worker's own, or the file's index.
 _NOISE = 0.05
+# Any step may page in this much of torch itself.
+_LIBRARY_PAGES = 4 << 20
 
 
 class StepDiagram(QWidget):
@@ -80,6 +84,8 @@ class StepDiagram(QWidget):
             (_GPU, _HOST, step.device_to_host_bytes),
         ]
         moves = [move for move in moves if move[2] > _NOISE * self._weights]
+        if step.read_bytes < _LIBRARY_PAGES and not re.search(r"load(_file)?\(", step.code):
+            moves = [move for move in moves if move[0] != _DISK]
         both_ways = sum(_GPU in move[:2] for move in moves) == 2
         for source, target, size in moves:
             shift = (
