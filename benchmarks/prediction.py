@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -36,12 +37,16 @@ def worst_error(checkpoint, device: str, figure: str, label: str) -> list[str]:
 
 def sampling_cost(checkpoint, pairs: int) -> list[str]:
     plan = LoadPlan(checkpoint, LoadOptions(strategies=("cpu-then-move",)))
-    times = {SAMPLE_SECONDS: [], 3600: []}
+    runs = {SAMPLE_SECONDS: [], 3600: []}
     for pair in range(pairs):
-        for interval in sorted(times, reverse=bool(pair % 2)):
-            times[interval].append(run_once(plan, plan.candidates[0], 0, ckptscope.Job(), interval).seconds)
-    sampled, bare = map(statistics.median, times.values())
-    return ["sampling a load, GPT-2", f"{sampled:.3f} s", f"unsampled: {bare:.3f} s", f"{sampled / bare - 1:+.1%}"]
+        for interval in sorted(runs, reverse=bool(pair % 2)):
+            before = time.process_time()
+            seconds = run_once(plan, plan.candidates[0], 0, ckptscope.Job(), interval).seconds
+            runs[interval].append((seconds, time.process_time() - before))
+    (sampled, busy), (bare, idle) = (map(statistics.median, zip(*each, strict=True)) for each in runs.values())
+    # The load's time is noisy. The sampler's own processor time is the most that it can take from the load.
+    cost = f"{sampled / bare - 1:+.1%}; the sampler uses {(busy - idle) / sampled:.1%} of one core"
+    return ["sampling a load, GPT-2", f"{sampled:.3f} s", f"unsampled: {bare:.3f} s", cost]
 
 
 def device() -> tuple[str, str]:

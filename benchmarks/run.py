@@ -156,7 +156,12 @@ def scale(bench: Bench) -> None:
         system.evict(path)
         return bench.process(OURS, "remap", path, bench.out, "--to", "cuda:0")
 
+    def cold_copy(path: str) -> Result:
+        system.evict(path)
+        return bench.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, bench.out)
+
     for work, run, names in (
+        ("cp and sync, cold, for comparison", cold_copy, ("2gb.pth", "20gb.pth")),
         ("remap, cold", cold_remap, ("2gb.pth", "20gb.pth")),
         ("info", lambda path: bench.process(OURS, "info", path, "--json"), ("100k.pth", "1m.pth")),
         ("remap", cold_remap, ("100k.pth", "1m.pth")),

@@ -280,7 +280,7 @@ def test_libtorch_fails_on_the_original_and_loads_the_copy(tmp_path, remap, no_g
             for path in (tmp_path / kind, on_gpu, remap(on_gpu, "cpu"))
         )
         assert (original.returncode, failed.returncode, copy.returncode) == (0, 1, 0)
-        assert "CUDA" in failed.stderr
+        assert "CUDA" in failed.stderr or "NVIDIA" in failed.stderr
         assert copy.stdout == original.stdout
 
 

@@ -16,7 +16,7 @@ from ckptscope.memory.driver import DriverWatch
 from ckptscope.memory.host import HostMemory, ProcessWatch
 from ckptscope.sources import FileSource
 
-SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = 0.02
 _DRIVER_SECONDS, _REPORT_SECONDS = 0.1, 0.06
 _KEPT_SAMPLES = 1500
 
