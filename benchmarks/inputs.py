@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import OrderedDict
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -23,6 +24,12 @@ def many(count: int) -> OrderedDict[str, torch.Tensor]:
     return OrderedDict((name, torch.full((4, 4), 1.0)) for name in names)
 
 
+def save_as_from_gpu(state: OrderedDict[str, torch.Tensor], path: str) -> None:
+    """torch makes a GPU's tag anew for each tensor, so such a pickle is longer and slower to read."""
+    with mock.patch("torch.serialization.location_tag", lambda _storage, index=0: f"cuda:{index}"):
+        torch.save(state, path)
+
+
 def gpt2(scratch: str) -> dict[str, torch.Tensor]:
     """As `GPT2LMHeadModel.state_dict()` has it: no attention masks, and the head tied to the embedding."""
     ckptscope.export(GPT2, scratch, force=True)
@@ -37,8 +44,8 @@ def make(path: str) -> None:
         "20gb.pth": lambda: torch.save(large(1600), partial),
         "2gb.safetensors": lambda: save_file({k: v.clone() for k, v in large(160).items()}, partial),
         "one-tensor.pth": lambda: torch.save({"weight": torch.rand(25_000, 20_000)}, partial),
-        "100k.pth": lambda: torch.save(many(100_000), partial),
-        "1m.pth": lambda: torch.save(many(1_000_000), partial),
+        "100k.pth": lambda: save_as_from_gpu(many(100_000), partial),
+        "1m.pth": lambda: save_as_from_gpu(many(1_000_000), partial),
         "gpt2.pth": lambda: torch.save(gpt2(partial), partial),
     }
     makers[os.path.basename(path)]()

@@ -154,7 +154,7 @@ def prediction(bench: Bench) -> None:
 def scale(bench: Bench) -> None:
     def cold_remap(path: str) -> Result:
         system.evict(path)
-        return bench.process(OURS, "remap", path, bench.out, "--to", "cuda:0")
+        return bench.process(OURS, "remap", path, bench.out, "--to", "cuda:1")
 
     def cold_copy(path: str) -> Result:
         system.evict(path)

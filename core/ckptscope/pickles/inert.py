@@ -11,7 +11,7 @@ from typing import Any
 from ckptscope import limits
 from ckptscope.dtypes import BY_CLASS_PREFIX, ITEM_BYTES
 from ckptscope.errors import cut_short, damaged, over_limit
-from ckptscope.pickles.rebuild import Rebuilder, StorageView
+from ckptscope.pickles.rebuild import Rebuilder, StorageView, is_light
 from ckptscope.pickles.records import Global, Instance, make_global
 from ckptscope.pickles.screen import Screening, screen
 from ckptscope.sources import ByteSource
@@ -19,6 +19,7 @@ from ckptscope.tensors import Storage
 
 # Python 2 strings may be text or raw bytes; this reads text as torch does and loses no byte.
 ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+_READ_AHEAD = 128 << 10
 
 
 def storage_dtype(storage_class: Any) -> str:
@@ -57,6 +58,9 @@ class Builder(Rebuilder):
 
     def persistent_load(self, saved: Any) -> Any:
         if type(saved) is not tuple or saved[0] != "storage":
+            # The dry run passes over what looks like a storage's id without weighing it.
+            if type(saved) is tuple and len(saved) in (5, 6) and not is_light(saved):
+                raise damaged("a storage is described wrongly")
             if self.resolve:
                 return self.resolve(saved)
             if type(saved) is tuple and saved[0] == "module":
@@ -86,7 +90,8 @@ class Builder(Rebuilder):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, builder: Builder) -> None:
-        super().__init__(io.BytesIO(data), **ENCODING)
+        # Given `peek`, the unpickler reads ahead; without it, it calls `read` for every instruction.
+        super().__init__(io.BufferedReader(io.BytesIO(data), _READ_AHEAD), **ENCODING)
         self.find_class = builder.find_class  # type: ignore[method-assign]
         self.persistent_load = builder.persistent_load  # type: ignore[method-assign]
 
@@ -107,7 +112,7 @@ class Document:
                 self.builder = make_builder()
         from ckptscope.pickles.lenient import LenientUnpickler
 
-        lenient = LenientUnpickler(data, self.builder)
+        lenient = LenientUnpickler(data, self.builder, self.complete)
         self.root = lenient.load() if self.complete else lenient.salvage()
 
     def byte_strings(self) -> Iterator[bytes]:

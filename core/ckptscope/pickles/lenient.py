@@ -27,9 +27,19 @@ class LenientUnpickler(pickle._Unpickler):
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, data: bytes, builder: Builder) -> None:
-        self.file, self.builder, self.size = _Strict(data), builder, len(data)
+    def __init__(self, data: bytes, builder: Builder, complete: bool) -> None:
+        self.file, self.builder = io.BytesIO(data) if complete else _Strict(data), builder
         super().__init__(self.file, **ENCODING)
+
+    def load(self: Any) -> Any:
+        """Frames are skipped, so this reads the file directly, which is twice as fast."""
+        read = self.read = self.file.read
+        self.readline, self.readinto = self.file.readline, self.file.readinto
+        self.metastack, self.stack, self.proto = [], [], 0
+        self.append, dispatch = self.stack.append, self.dispatch
+        while (opcode := read(1)) != pickle.STOP:
+            dispatch[opcode[0]](self)
+        return self.stack.pop()
 
     def find_class(self, module: str, name: str) -> Global:
         return self.builder.find_class(module, name)

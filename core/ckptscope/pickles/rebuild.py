@@ -48,14 +48,14 @@ def _keep_on_host(tensor: Any, why: str) -> None:
         tensor.storage.host_only = why
 
 
-def _is_light(key: Any, depth: int = 3) -> bool:
-    return not isinstance(key, tuple) or (depth > 0 and len(key) < 32 and all(_is_light(k, depth - 1) for k in key))
+def is_light(key: Any, depth: int = 3) -> bool:
+    return not isinstance(key, tuple) or (depth > 0 and len(key) < 32 and all(is_light(k, depth - 1) for k in key))
 
 
 def _ordered_dict(pairs: Any = ()) -> Ordered:
     if not pairs:
         return Ordered()
-    if not isinstance(pairs, dict) and not all(_is_light(pair[0]) for pair in pairs):
+    if not isinstance(pairs, dict) and not all(is_light(pair[0]) for pair in pairs):
         raise over_limit("a dictionary key has too many parts")
     return Ordered(pairs)
 

@@ -15,7 +15,7 @@ from ckptscope.jobs import Job
 from ckptscope.pickles.inert import ENCODING, Document
 from ckptscope.pickles.parallel import Parallel, mark_host_bound, parallel_wrappers
 from ckptscope.pickles.records import Device
-from ckptscope.pickles.traced import Tracer, Use
+from ckptscope.pickles.traced import Use, trace
 from ckptscope.pickles.writer import global_opcode, integer_opcode, storage_opcodes, text_opcode
 from ckptscope.tensors import Storage
 
@@ -34,8 +34,7 @@ class _Editor:
     def __init__(self, document: Document, decisions: Decisions, job: Job) -> None:
         self.data, self.decisions = document.data, decisions
         self.storages = document.builder.storages
-        self.tracer = Tracer(document, job)
-        self.tracer.load()
+        self.tracer = trace(document, job)
         mark_host_bound(self.tracer.builder)
         self.wanted: dict[Use, str] = {}
         self.splices: dict[int, tuple[int, bytes]] = {}

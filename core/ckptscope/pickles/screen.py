@@ -6,12 +6,11 @@ a weight for each stack item: the number of parts that hashing it would visit.
 
 from __future__ import annotations
 
-import functools
-import re
 from typing import NamedTuple
 
 from ckptscope import limits
 from ckptscope.errors import damaged, over_limit
+from ckptscope.pickles import patterns
 
 _LINE, _TWO_LINES = -1, -2
 _PUSH, _PUT, _GET, _OTHER = range(4)
@@ -46,7 +45,7 @@ _OPCODES: dict[int, tuple[int, int, int]] = {
 }
 _WEIGHTS_ONLY = frozenset(b"c\x81Rbaesu(t\x85\x86\x87N\x88\x89)]}\x8fJKMGXUQhjqr\x8a\x80.")
 _CALL_OPERANDS = {ord("Q"): 1, ord("R"): 2, 0x81: 2, 0x92: 3, 0x93: 2}
-_RUN = 16
+_WORTH_COMPILING_PATTERNS = 200_000
 SHORTEST_ARCHIVE = 100
 _ARCHIVE_STARTS = (b"PK\3\4", b"\x80", b"\xc2\x80")
 
@@ -61,22 +60,6 @@ class Screening(NamedTuple):
     protocol: int
     refused: int | None
     blobs: list[tuple[int, int, int]]
-
-
-@functools.lru_cache(4)
-def _tensor_run(memo_pages: int) -> re.Pattern[bytes]:
-    """Matches `_RUN` key-and-tensor pairs as `torch.save` writes them, which is most of a large pickle."""
-
-    def string(longest: int) -> bytes:
-        return b"X(?:" + b"|".join(b"\\x%02x\\0\\0\\0.{%d}" % (n, n) for n in range(1, longest)) + b")"
-
-    put = b"(?:r..[\\0-\\x%02x]\\0|q.)" % memo_pages
-    get, number = b"(?:h.|j....)", b"(?:K.|M..|J....)"
-    sizes = b"(?:\\)|(?:N\\x85|NN\\x86|NNN\\x87|\\((?:N){4,8}t)P)".replace(b"N", number).replace(b"P", put)
-    storage = b"\\(" + get + get + string(9) + put + get + number + b"t" + put + b"Q"
-    tensor = get + b"\\(" + storage + number + sizes + sizes + b"[\\x88\\x89]" + get + b"\\)R" + put
-    pair = string(128) + put + tensor + b"t" + put + b"R" + put
-    return re.compile(b"(?:" + pair + b"){%d}" % _RUN, re.DOTALL)
 
 
 def _check_keys(weights: list[int]) -> None:
@@ -129,17 +112,24 @@ def _screen(data: bytes) -> Screening:
     memoized = skip_runs_until = 0
     numbered = counted = False
     pages = min(255, (1 << (size >> 16).bit_length()) - 1)
-    run = _tensor_run(pages).match if size > 200_000 else None
+    is_large = size > _WORTH_COMPILING_PATTERNS
+    if is_large:
+        run, lone = patterns.tensor_run(pages).match, patterns.lone_tensor(pages).match
     for step in range(limits.PICKLE_OPERATIONS):
         if position >= size:
             return Screening(None, protocol, refused, blobs)
         opcode = data[position]
-        if opcode == 0x58 and run and position >= skip_runs_until and not counted:
-            if found := run(data, position):
-                stack += [1] * (2 * _RUN)
+        if is_large and not counted:
+            if opcode == 0x58 and position >= skip_runs_until:
+                if found := run(data, position):
+                    stack += [1] * (2 * patterns.TENSORS_IN_A_RUN)
+                    position, numbered = found.end(), True
+                    continue
+                skip_runs_until = position + 32
+            elif opcode in b"hj" and (found := lone(data, position)):
+                stack.append(1)
                 position, numbered = found.end(), True
                 continue
-            skip_runs_until = position + 32
         if opcode not in _OPCODES:
             raise damaged(f"its pickle has an unknown instruction at byte {position:,}")
         if refused is None and opcode not in _WEIGHTS_ONLY:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
+import re
 from collections.abc import Callable
 from typing import Any
 
 from ckptscope.jobs import Job
+from ckptscope.pickles import patterns
 from ckptscope.pickles.inert import Document
 from ckptscope.pickles.lenient import LenientUnpickler
 from ckptscope.pickles.rebuild import OLD_TENSOR_CLASS
@@ -23,6 +27,7 @@ class Use:
 
 
 class Text(str):
+    __slots__ = ("use",)
     use: Use
 
 
@@ -30,16 +35,23 @@ class Number(int):
     use: Use
 
 
+def _slot(instruction: bytes) -> int:
+    return int.from_bytes(instruction[1:], "little")
+
+
 class Tracer(LenientUnpickler):
     """After `load`, its lists hold the uses that a remap may have to edit."""
 
+    memo: dict[int, Any]
     dispatch = dict(LenientUnpickler.dispatch)  # noqa: RUF012
 
-    def __init__(self, document: Document, job: Job) -> None:
-        self._job = job
+    def __init__(self, document: Document, job: Job, skip_tensors: bool) -> None:
+        self._job, self._data = job, document.data
+        self._match_tensor = patterns.captured_tensor().match if skip_tensors else None
+        self._skipped_tensor = Tensor("float32", (0,))
         builder: Any = document.make_builder()
         builder.storages = dict(builder.storages)
-        super().__init__(document.data, builder)
+        super().__init__(document.data, builder, document.complete)
         self.tags: list[tuple[str, Use]] = []
         self.reads: list[Use] = []
         self.long_values: list[Use] = []
@@ -60,23 +72,48 @@ class Tracer(LenientUnpickler):
             self.tags.append((str(saved[2]), saved[3].use))
         return found
 
+    def _traced_text(self, value: str, start: int, end: int) -> Text:
+        traced = Text(value)
+        if type(value) is Text:
+            traced.use = Use(start, end, value.use.value, value.use)
+            self.reads.append(traced.use)
+        else:
+            traced.use = Use(start, end, value, None)
+            if len(value) > SHORTEST_ARCHIVE:
+                self.long_values.append(traced.use)
+        return traced
+
     def _trace(self, start: int) -> None:
         value = self.stack[-1]
         kind = type(value)
-        traced: Text | Number
         if kind is int:
             traced = self.stack[-1] = Number(value)
             traced.use = Use(start, self.file.tell(), value, None)
-        elif kind is Text:
-            if value.use.value != "storage":
-                traced = self.stack[-1] = Text(value)
-                traced.use = Use(start, self.file.tell(), value.use.value, value.use)
-                self.reads.append(traced.use)
-        elif kind is str:
-            traced = self.stack[-1] = Text(value)
-            traced.use = Use(start, self.file.tell(), value, None)
-            if len(value) > SHORTEST_ARCHIVE:
-                self.long_values.append(traced.use)
+        elif kind is str or (kind is Text and value != "storage"):
+            self.stack[-1] = self._traced_text(value, start, self.file.tell())
+
+    def _text_in(self, found: re.Match[bytes], group: int) -> Text:
+        literal, put, get = found.group(group, group + 1, group + 2)
+        if get:
+            return self._traced_text(self.memo[_slot(get)], *found.span(group + 2))
+        text = self.memo[_slot(put)] = self._traced_text(literal[5:].decode(errors="surrogatepass"), *found.span(group))
+        return text
+
+    def _skip_tensor(self) -> bool:
+        """Passes over a plain tensor, if one starts here, noting only its strings."""
+        found = self._match_tensor and self._match_tensor(self._data, self.file.tell() - 1)
+        if not found or getattr(self.memo.get(_slot(found[1])), "path", "") != "torch._utils._rebuild_tensor_v2":
+            return False
+        self._job.check()
+        key, tag = self._text_in(found, 2), self._text_in(found, 5)
+        self.tags.append((str(key.use.value), tag.use))
+        *parts, whole = found.groups()[7:]
+        for put in filter(None, parts):
+            self.memo.pop(_slot(put), None)
+        self.memo[_slot(whole)] = self._skipped_tensor
+        self.stack.append(self._skipped_tensor)
+        self.file.seek(found.end())
+        return True
 
     def _trace_bytes(self, start: int) -> None:
         if len(self.stack[-1]) > SHORTEST_ARCHIVE:
@@ -107,8 +144,32 @@ def _then(opcodes: bytes, note: Callable[[Tracer, int], None]) -> None:
         Tracer.dispatch[opcode] = traced
 
 
+def _or_tensor(opcodes: bytes) -> None:
+    for opcode in opcodes:
+
+        def get(self: Any, load: Any = Tracer.dispatch[opcode]) -> None:
+            if not self._skip_tensor():
+                load(self)
+
+        Tracer.dispatch[opcode] = get
+
+
 _then(b"KMJIL\x8aSTUVX\x8c\x8dghj2", Tracer._trace)
+_or_tensor(b"hj")
 _then(b"BC\x8e\x96", Tracer._trace_bytes)
 _then(b"c", Tracer._trace_global)
 _then(b"\x95", Tracer._trace_frame)
 Tracer.dispatch[0x93] = Tracer._trace_stack_global  # type: ignore[assignment]
+
+
+def trace(document: Document, job: Job) -> Tracer:
+    # Old tensor classes are edited by way of their tensors, so those have to be real.
+    if not document.builder.constructed:
+        # The pickle has been read once already, so an error means that it reads a part that was skipped.
+        with contextlib.suppress(pickle.UnpicklingError, KeyError, TypeError):
+            tracer = Tracer(document, job, skip_tensors=True)
+            tracer.load()
+            return tracer
+    tracer = Tracer(document, job, skip_tensors=False)
+    tracer.load()
+    return tracer
