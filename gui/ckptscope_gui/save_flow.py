@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from PySide6.QtWidgets import QWidget
 
+from ckptscope.checkpoint import SUFFIXES
 from ckptscope.devices import is_accelerator
 from ckptscope.errors import Cancelled, CkptscopeError, DestinationExists
 from ckptscope.saving.repairs import Fix, Repairs
@@ -19,7 +20,6 @@ from ckptscope_gui.dialogs.files import choose_destination
 from ckptscope_gui.dialogs.saving import ExportDialog, MappingDialog, SaveDialog, SaveRequest, remarks_of
 from ckptscope_gui.session import Session
 
-_KEPT_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar", ".zip")
 _SHOWN_REMARKS = 3
 
 
@@ -28,7 +28,7 @@ def _suggested_name(file: requests.Opened, request: SaveRequest) -> str:
     stem, suffix = (file.summary.name, "") if is_folder else os.path.splitext(file.summary.name)
     if isinstance(request, requests.Export):
         return f"{stem}-fixed{'.safetensors' if request.as_safetensors else '.pth'}"
-    if suffix not in _KEPT_SUFFIXES and not is_folder:
+    if (suffix not in SUFFIXES or suffix == ".safetensors") and not is_folder:
         stem, suffix = file.summary.name, ".pth"
     targets = {request.to} if request.to else set((request.mapping or {}).values())
     return f"{stem}-{targets.pop().replace(':', '') if len(targets) == 1 else 'remapped'}{suffix}"

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import zipfile
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -353,3 +354,44 @@ def test_a_bundle_with_its_own_data_pkl(tmp_path, remap):
         torch.device("cpu"),
         {"cpu"},
     )
+
+
+def test_a_bundle_keeps_its_dates_and_modes(tmp_path, remap):
+    with zipfile.ZipFile(tmp_path / "f", "w") as archive:
+        for day, (name, data) in enumerate({"run.sh": b"true", "m.pth": files.to_bytes(torch.ones(1))}.items(), 1):
+            info = zipfile.ZipInfo(name, (2021, 3, day, 4, 5, 6))
+            info.external_attr = 0o100750 << 16
+            archive.writestr(info, data)
+    with zipfile.ZipFile(remap(tmp_path / "f", "cuda:0")) as copy:
+        stamps = [(info.date_time[:3], info.external_attr >> 16) for info in copy.infolist()]
+    assert stamps == [((2021, 3, 1), 0o100750), ((2021, 3, 2), 0o100750)]
+
+
+def test_a_wrapped_extra_file_is_refused_rather_than_unwrapped(tmp_path, remap):
+    tar = files.tarred(tmp_path / "tar", {"m.pth": files.to_bytes(torch.ones(2), "cuda:0")}).read_bytes()
+    torch.jit.save(torch.jit.script(torch.nn.ReLU()), tmp_path / "script", _extra_files={"state": tar})
+    with pytest.raises(ckptscope.CkptscopeError, match="itself wrapped"):
+        remap(tmp_path / "script", "cpu")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("tag", ["cuda:0", lambda storage: f"cuda:{storage.nbytes() % 8 // 4}"], ids=["shared", "anew"])
+def test_a_large_pickle_whose_tensors_are_passed_over(tmp_path, remap, tag, legacy):
+    state = {f"layer.{n}": torch.full((n % 2 + 1,), float(n)) for n in range(2500)}
+    state |= {"tied": state["layer.7"], "view": state["layer.9"][1:], "p": torch.nn.Parameter(torch.ones(1))}
+    state |= {"optimizer": {n: {"m": torch.zeros(2)} for n in range(3)}, "note": "cuda:0"}
+    copy = torch.load(remap(files.save(state, tmp_path / "f", tag, legacy), "cpu"))
+    files.assert_same(copy, state)
+    assert trees.sharing(copy) == trees.sharing(state)
+
+
+def test_a_pickle_that_reads_a_part_of_a_tensor_again(tmp_path, remap):
+    sizes = (2,)
+
+    class Sharing:
+        def __reduce__(self):
+            storage = torch.ones(2)._typed_storage()
+            return torch._utils._rebuild_tensor_v2, (storage, 0, sizes, tuple([1]), False, OrderedDict())  # noqa: C409
+
+    source = files.save([torch.zeros(1), Sharing(), sizes], tmp_path / "f", "cuda:0")
+    files.assert_same(torch.load(remap(source, "cpu")), [torch.zeros(1), torch.ones(2), (2,)])

@@ -9,6 +9,8 @@ from ckptscope.parsing import parse_errors
 from ckptscope.sources import ByteSource
 from ckptscope.sources.compressed import Inflated, spool
 
+NO_DIRECTORY = Problem("truncated", "The zip's directory, at the end of the file, is missing.")
+
 
 def may_be_checkpoint(head: bytes) -> bool:
     return head.startswith((b"PK\3\4", b"\x80")) or is_legacy(head) or head[8:10] == b'{"' or head[257:262] == b"ustar"
@@ -41,12 +43,17 @@ def unwrapped(probe: Probe, inner: Checkpoint, wrapping: str) -> Checkpoint:
     return inner
 
 
+def adopt(owner: Checkpoint, name: str, member: Checkpoint) -> None:
+    """A member is rewritten in place, where it must not lose a wrapping that its reader expects."""
+    owner.members[name] = member
+    if member.is_wrapped:
+        member.no_remap = f"{name} is itself wrapped inside this archive; unpack both, and remap what is in it."
+
+
 def bundled(probe: Probe, members: dict[str, Checkpoint]) -> Checkpoint:
     checkpoint = probe.new("bundle")
-    checkpoint.members = members
     for name, member in members.items():
-        if member.is_wrapped:
-            member.no_remap = f"{name} is itself wrapped inside this archive; unpack both, and remap what is in it."
+        adopt(checkpoint, name, member)
     roots = {name: member.root for name, member in members.items()}
     checkpoint.root = roots if len(roots) > 1 else next(iter(roots.values()))
     message = (

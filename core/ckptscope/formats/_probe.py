@@ -110,10 +110,11 @@ class Probe:
         document = read_document(source, offset, make_builder, window=window, partial=partial)
         mark_host_bound(document.builder)
         owner.documents.append(document)
-        for data in document.byte_strings():
-            if not _may_hold_tensors(data):
-                continue
-            if any((array := numpy_values.parse(made)) and array.data == data for made in document.builder.instances):
+        candidates = list(filter(_may_hold_tensors, document.byte_strings()))
+        arrays = filter(None, map(numpy_values.parse, document.builder.instances if candidates else ()))
+        array_data = {array.data for array in arrays if isinstance(array.data, bytes)}
+        for data in candidates:
+            if data in array_data:
                 # Its length is part of the array's shape.
                 owner.out_of_reach.append("an archive inside a NumPy array")
                 continue

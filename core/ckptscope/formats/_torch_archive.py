@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ckptscope import limits
 from ckptscope.checkpoint import Checkpoint, Editor, Problem
 from ckptscope.errors import damaged
+from ckptscope.formats._members import NO_DIRECTORY
 from ckptscope.formats._probe import Probe
 from ckptscope.pickles.inert import Document
 from ckptscope.sources import ByteSource
@@ -91,15 +92,16 @@ class TorchArchive:
             folder.attach()
             checkpoint.storages += folder.storages.values()
         if not self.archive.complete:
-            checkpoint.problems.append(Problem("truncated", "The zip's directory, at the end of the file, is missing."))
+            checkpoint.problems.append(NO_DIRECTORY)
         elif layout := self._layout_fault():
             message = f"This is a torch archive that was {layout}, so torch cannot read it as it is."
             checkpoint.problems.append(Problem("repacked", message))
-        elif self._compressed():
+        elif self._compressed:
             message = "The archive was zipped again with compression; mmap=True then gives wrong values, silently."
             checkpoint.problems.append(Problem("repacked", message, severity="warning"))
         return checkpoint
 
+    @functools.cached_property
     def _compressed(self) -> bool:
         prefixes = tuple(folder.prefix for folder in self._folders.values())
         packed = (name for name, record in self.archive.records.items() if record.method)
@@ -117,7 +119,7 @@ class TorchArchive:
         return ""
 
     def mmap_fault(self) -> str:
-        return "the zip is compressed, and torch would return wrong values silently" if self._compressed() else ""
+        return "the zip is compressed, and torch would return wrong values silently" if self._compressed else ""
 
     def _order(self) -> list[str]:
         """The records as they were, but with `data/` in one run, in order of first use."""

@@ -122,7 +122,7 @@ def _restore_lists(value: Any, leaves: set[int]) -> Any:
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    if probe.alone or not any(name.endswith((_METADATA, ".distcp")) for name in probe.folder or [probe.name]):
+    if probe.alone or not any(name == _METADATA or name.endswith(".distcp") for name in probe.folder or [probe.name]):
         return None
     folder = probe.location if probe.folder is not None else sources.parent(probe.location)
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.formats._members import open_member
+from ckptscope.formats._members import adopt, open_member
 from ckptscope.formats._probe import Probe
 from ckptscope.formats._torch_archive import TorchArchive, find_root
 
@@ -28,7 +28,7 @@ def read(probe: Probe) -> Checkpoint | None:
         checkpoint.code[name] = archive.read(name)
     for name in archive.names(lambda name: name.startswith("extra/")):
         if member := open_member(probe, probe.archive.open(root + name)):
-            checkpoint.members[name] = member
+            adopt(checkpoint, name, member)
     if mobile:
         checkpoint.no_remap = (
             "A PyTorch Mobile (.ptl) archive cannot be remapped; remap the TorchScript file that it was "

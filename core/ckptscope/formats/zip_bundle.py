@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckptscope.checkpoint import Checkpoint, Editor, Problem
-from ckptscope.formats._members import bundled, open_member, unwrapped
+from ckptscope.checkpoint import Checkpoint, Editor
+from ckptscope.formats._members import NO_DIRECTORY, bundled, open_member, unwrapped
 from ckptscope.formats._probe import Probe
-from ckptscope.zips.reader import is_litter
+from ckptscope.zips.reader import is_litter, read_stamps
 
 if TYPE_CHECKING:
     from ckptscope.sinks import Sink
@@ -29,7 +29,7 @@ def read(probe: Probe) -> Checkpoint | None:
     def rewrite(editor: Editor, sink: Sink) -> None:
         from ckptscope.zips.writer import ZipWriter
 
-        writer = ZipWriter(sink)
+        writer = ZipWriter(sink, stamps=read_stamps(archive))
         for name, record in archive.records.items():
             if name in members and (rewrite_member := members[name].rewrite):
                 with writer.record(name, record.size) as target:
@@ -44,5 +44,5 @@ def read(probe: Probe) -> Checkpoint | None:
     checkpoint.rewrite = rewrite
     checkpoint.out_of_reach += [name for name in names if name.endswith((".gz", ".bz2", ".xz", ".zst"))]
     if not archive.complete:
-        checkpoint.problems.append(Problem("truncated", "The zip's directory, at the end of the file, is missing."))
+        checkpoint.problems.append(NO_DIRECTORY)
     return checkpoint

@@ -56,17 +56,14 @@ class _Simulation:
     def total(self, kind: str) -> int:
         return sum(sum(sizes) for (_, where), sizes in self.held.items() if where == kind)
 
-    def allocated(self) -> int:
-        return device_usage(size for (_, where), sizes in self.held.items() if where == "device" for size in sizes)[0]
+    def allocated_and_reserved(self) -> tuple[int, int]:
+        return device_usage(size for (_, where), sizes in self.held.items() if where == "device" for size in sizes)
 
     def _note_peaks(self, staging: int = 0) -> None:
-        on_device = [size for (_, where), sizes in self.held.items() if where == "device" for size in sizes]
-        allocated, reserved = device_usage(on_device)
+        allocated, reserved = self.allocated_and_reserved()
         self.peak_host = max(self.peak_host, self.total("private") + staging)
-        self.peak_allocated, self.peak_reserved = (
-            max(self.peak_allocated, allocated),
-            max(self.peak_reserved, reserved),
-        )
+        self.peak_allocated = max(self.peak_allocated, allocated)
+        self.peak_reserved = max(self.peak_reserved, reserved)
 
     def _hold(self, owner: str, storages: list[tuple[Storage, str, str]]) -> None:
         self._release(owner)
@@ -145,7 +142,7 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: _Sizes) -> Run:
         if step is READ_WEIGHTS:
             simulation.touch_mapped()
         memory = simulation.total("private"), simulation.touched
-        device = simulation.allocated(), simulation.peak_reserved
+        device = simulation.allocated_and_reserved()[0], simulation.peak_reserved
         moved = simulation.read, simulation.to_device, simulation.to_host
         places = simulation.state_on, simulation.model_on
         steps.append(StepResult(step.name, step.code, number, 1, *places, *moved, *memory, None, *device, None))

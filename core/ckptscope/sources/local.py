@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 
@@ -31,6 +32,10 @@ class FileSource(ByteSource):
         self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def _read(self, offset: int, count: int) -> bytes:
+        with contextlib.suppress(OSError):
+            if system.POSIX and len(data := os.pread(self._fd, count, offset)) == count:
+                return data
+        # Whatever went wrong, this finishes the read or says why it cannot.
         buffer = bytearray(count)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)

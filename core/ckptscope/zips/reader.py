@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import struct
+from typing import NamedTuple
 
 from ckptscope import limits
 from ckptscope.errors import Unreadable, damaged, over_limit
@@ -34,6 +35,14 @@ class Record:
 
     def __init__(self, header: int, size: int, packed: int, method: int, crc: int) -> None:
         self.header, self.size, self.packed, self.method, self.crc = header, size, packed, method, crc
+
+
+class Stamp(NamedTuple):
+    """A file's date and mode, as a zip holds them. torch writes none."""
+
+    made_by: int = 0
+    modified: int = 0
+    attributes: int = 0
 
 
 class Archive:
@@ -166,6 +175,19 @@ def read_directory(source: ByteSource) -> Archive | None:
     if len(records) != seen:
         raise duplicate_names()
     return Archive(source, records)
+
+
+def read_stamps(archive: Archive) -> dict[str, Stamp]:
+    """Apart from `read_directory`, since only bundles have any."""
+    _, size, offset = _find_directory(archive.source) or (0, 0, 0)
+    data, position, stamps = archive.source.read(offset, size), 0, {}
+    for name in archive.records if size else ():
+        _, made_by, _, _, _, modified, *_, name_size, extra, comment, _, _, mode, _ = CENTRAL.unpack_from(
+            data, position
+        )
+        stamps[name] = Stamp(made_by, modified, mode)
+        position += CENTRAL.size + name_size + extra + comment
+    return stamps
 
 
 def duplicate_names() -> Unreadable:

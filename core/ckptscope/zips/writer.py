@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckptscope.sinks import Sink
 from ckptscope.sources import ByteSource
-from ckptscope.zips.reader import CENTRAL, END, END64, LOCAL, LOCATOR64, NEEDS_ZIP64, Record
+from ckptscope.zips.reader import CENTRAL, END, END64, LOCAL, LOCATOR64, NEEDS_ZIP64, Record, Stamp
 
 ALIGNMENT = 64
 _UTF8, _HAS_DESCRIPTOR = 0x800, 0x8
+_NO_STAMP = Stamp()
 
 
 def _flags(record: Record) -> int:
@@ -46,8 +47,8 @@ class _SummingSink(Sink):
 
 
 class ZipWriter:
-    def __init__(self, sink: Sink, alignment: int = ALIGNMENT) -> None:
-        self._sink, self._alignment = sink, alignment
+    def __init__(self, sink: Sink, alignment: int = ALIGNMENT, stamps: Mapping[str, Stamp] | None = None) -> None:
+        self._sink, self._alignment, self._stamps = sink, alignment, stamps or {}
         self._directory = bytearray()
         self._count = 0
 
@@ -76,8 +77,10 @@ class ZipWriter:
         encoded, extra = name.encode("utf-8", "surrogateescape"), _zip64_extra(record)
         padding = -(record.header + LOCAL.size + len(encoded) + len(extra) + 4) % self._alignment
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        version = 20 if record.method else 0
-        header = LOCAL.pack(b"PK\3\4", version, _flags(record), record.method, 0, 0, 0, 0, len(encoded), len(extra))
+        version, modified = 20 if record.method else 0, self._stamps.get(name, _NO_STAMP).modified
+        header = LOCAL.pack(
+            b"PK\3\4", version, _flags(record), record.method, modified, 0, 0, 0, len(encoded), len(extra)
+        )
         self._sink.write(header + encoded + extra)
 
     def _end(self, name: str, record: Record) -> None:
@@ -86,9 +89,10 @@ class ZipWriter:
             layout = "<4sIQQ" if extra else "<4sIII"
             self._sink.write(struct.pack(layout, b"PK\7\x08", record.crc, record.packed, record.size))
         sizes = (NEEDS_ZIP64, NEEDS_ZIP64) if _is_large(record) else (record.packed, record.size)
+        made_by, modified, attributes = self._stamps.get(name, _NO_STAMP)
         self._directory += CENTRAL.pack(
-            *(b"PK\1\2", 0, 20 if record.method else 0, _flags(record), record.method, 0, record.crc, *sizes),
-            *(len(encoded), len(extra), 0, 0, 0, 0, min(record.header, NEEDS_ZIP64)),
+            *(b"PK\1\2", made_by, 20 if record.method else 0, _flags(record), record.method, modified, record.crc),
+            *(*sizes, len(encoded), len(extra), 0, 0, 0, attributes, min(record.header, NEEDS_ZIP64)),
         )
         self._directory += encoded + extra
         self._count += 1

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QFileDialog, QLineEdit, QWidget
 
+from ckptscope.checkpoint import SUFFIXES
 from ckptscope.errors import UsageError
 from ckptscope.service import requests
 from ckptscope.text import format_bytes
@@ -14,7 +15,7 @@ from ckptscope_gui.dialogs.base import FormDialog
 from ckptscope_gui.session import Session
 from ckptscope_gui.widgets import Table, button, named, row
 
-CHECKPOINTS = "Checkpoints (*.pth *.pt *.ckpt *.bin *.safetensors *.pkl *.pt2 *.ptl *.tar *.zip *.json);;All files (*)"
+CHECKPOINTS = f"Checkpoints (*{' *'.join(SUFFIXES)} *.json);;All files (*)"
 OnChosen = Callable[[str], object]
 
 
