@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckptscope
-import ckptscope.worker.fast_load
+import ckptscope.worker.fill
 
 
 def raw_read(path: str) -> None:

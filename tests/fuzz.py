@@ -10,9 +10,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+# An input with this in it is a folder: an index or metadata, then the files that it names.
+NEXT_FILE = b"<<next file>>"
+SHARDS = ["pytorch_model.bin.index.json", *(f"pytorch_model-0000{n}-of-00002.bin" for n in (1, 2))]
+RANKS = [".metadata", "__0_0.distcp"]
+
 
 def seeds(folder):
     import torch
+    import torch.distributed.checkpoint as dcp
 
     from support import files, troubles
 
@@ -34,7 +40,24 @@ def seeds(folder):
         files.old_class_tensor(folder / "old", b"torch.cuda", b"cuda:0"),
         files.zipped(folder / "bundle", {"a.pth": files.to_bytes(torch.ones(1)), "b": files.to_bytes({}, legacy=True)}),
     ]
-    return [path.read_bytes() for path in (*made, files.exported_program(folder / "program.pt2"))]
+    files.sharded(folder / "shards", files.weights(), tag="cuda:0")
+    dcp.save({"model": {"w": torch.ones(2, 2)}, "epoch": [3]}, checkpoint_id=folder / "ranks")
+    folders = [
+        NEXT_FILE.join((folder / place / name).read_bytes() for name in names)
+        for place, names in (("shards", SHARDS), ("ranks", RANKS))
+    ]
+    return [path.read_bytes() for path in (*made, files.exported_program(folder / "program.pt2"))] + folders
+
+
+def laid_out(data, folder):
+    if NEXT_FILE not in data:
+        (folder / "input").write_bytes(data)
+        return folder / "input"
+    names, parts = SHARDS if data.startswith(b"{") else RANKS, data.split(NEXT_FILE)
+    (place := folder / f"folder of {len(names)}").mkdir(exist_ok=True)
+    for name, part in zip(names, [*parts, b"", b""], strict=False):
+        (place / name).write_bytes(part)
+    return place
 
 
 def exercise(data, folder):
@@ -50,9 +73,9 @@ def exercise(data, folder):
     from ckptscope.saving.remap import remap
     from ckptscope.saving.repairs import Repairs
 
-    (path := folder / "input").write_bytes(data)
+    path = laid_out(data, folder)
     try:
-        checkpoint = formats.open_checkpoint(path, alone=True)
+        checkpoint = formats.open_checkpoint(path, alone=path.is_file())
     except CkptscopeError:
         return False
     # An expanded tensor may have any number of elements, and reading them all is slow but no fault.
@@ -61,7 +84,7 @@ def exercise(data, folder):
         lambda: codec.encode((summarise(checkpoint), Tree(checkpoint).view(Order(sort="label"), (), (), None))),
         lambda: check(checkpoint, CheckOptions(on="cpu", verify=is_small), None, Job()),
         lambda: predict(checkpoint, LoadOptions("cuda:0", gpu_memory=1 << 30), None, Job()),
-        lambda: remap(checkpoint, out, "cuda:1", None, Job(), force=True),
+        lambda: remap(checkpoint, out if path.is_file() else folder / "copy", "cuda:1", None, Job(), force=True),
         lambda: export(checkpoint, out if is_small else None, Repairs(portable=True, salvage=True), Job(), force=True),
         lambda: export(checkpoint, None, Repairs(to="cpu", dtype="float16"), Job()),
     ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from ckptscope.errors import Cancelled, CkptscopeError
+from ckptscope.errors import Cancelled, CkptscopeError, UsageError
 from ckptscope.jobs import CancelToken, Job, Progress
 
 if TYPE_CHECKING:
@@ -81,8 +81,10 @@ def load(
     With `into`, fills that model in place from the tensors whose names start with `prefix`, and returns
     its state dict. `verify` checks the file's CRCs first. Storages of 1 MiB or more cannot be resized.
     """
-    from ckptscope.worker import fast_load
+    from ckptscope.worker import fast_load, fill
 
     if into is None:
+        if prefix or not strict:
+            raise UsageError("prefix= and strict= say how to fill a model; give one with into=.")
         return fast_load.load(path, device, verify)
-    return fast_load.fill(path, into, device, prefix, strict, verify)
+    return fill.fill(path, into, device, prefix, strict, verify)

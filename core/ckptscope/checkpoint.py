@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ckptscope.contents.index import Index, NamedTensor
 from ckptscope.pickles.inert import Document
-from ckptscope.sources import ByteSource, base_name, is_url, redact
+from ckptscope.sources import ByteSource, FileSource, base_name, is_url, redact
 from ckptscope.tensors import Storage
 
 if TYPE_CHECKING:
@@ -113,10 +113,13 @@ class Checkpoint:
         reasons = (each.no_remap for each in self.family() if each is self or each.format != "safetensors")
         return next(filter(None, reasons), "")
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, replacing: str = "") -> None:
+        """`replacing` is a file or folder that is about to be replaced, and may be this one."""
         for each in self.family():
             for source in each.sources:
                 source.check_unchanged()
+                if replacing and isinstance(source, FileSource):
+                    source.check_not_superseded(replacing)
 
     def close(self) -> None:
         for each in self.family():

@@ -7,10 +7,19 @@ import re
 from ckptscope.errors import UsageError
 
 _NAME = re.compile(r"([a-z][a-z_]*)(?::([0-9]{1,3}))?")
-TAGGABLE = ("cuda", "cpu", "mps", "xpu", "hpu", "npu", "mtia", "musa", "mlu", "privateuseone")
+TAGGABLE = ("cuda", "cpu", "mps", "xpu", "hpu", "npu", "mtia", "musa", "mlu", "gcu", "privateuseone")
+USUAL_TARGETS = ("cuda:0", "cuda:1", "mps", "xpu:0")
+_OTHER_WORDS = {
+    **dict.fromkeys(("gpu", "gpus", "rocm", "hip", "nvidia", "amd", "device", "dev", "accelerator"), "cuda"),
+    **dict.fromkeys(("metal", "apple", "mac"), "mps"),
+    **dict.fromkeys(("host", "ram"), "cpu"),
+    "intel": "xpu",
+}
 _UNTAGGABLE = {
     "meta": "meta tensors hold no data",
     "xla": "torch has no storage tag for XLA",
+    "ipu": "torch has no storage tag for IPUs",
+    "maia": "torch has no storage tag for MAIA",
     "lazy": "torch has no storage tag for lazy tensors",
 }
 
@@ -49,7 +58,7 @@ def parse_target(text: str) -> str:
     if kind in _UNTAGGABLE:
         raise UsageError(f"{text!r} cannot be a target, since {_UNTAGGABLE[kind]}; use cpu instead.")
     if kind not in TAGGABLE:
-        near = ["cuda"] if kind in ("gpu", "rocm", "hip") else get_close_matches(kind, TAGGABLE, 1)
+        near = [_OTHER_WORDS[kind]] if kind in _OTHER_WORDS else get_close_matches(kind, TAGGABLE, 1)
         if near:
             meant = canonical(f"{near[0]}:{match[2] or 0}")
             raise UsageError(f"torch has no device called {text!r}; did you mean {meant}?")

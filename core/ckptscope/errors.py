@@ -23,6 +23,10 @@ class DestinationExists(CkptscopeError):
     """Saving would replace something, and that was not confirmed."""
 
 
+class AccessRefused(CkptscopeError):
+    """A server would not hand a file over. Some answer so for a file that they lack."""
+
+
 class Disconnected(CkptscopeError):
     """The process that runs the service has gone."""
 
@@ -41,6 +45,10 @@ def damaged(cause: str) -> Unreadable:
 
 def cut_short(cause: str) -> Unreadable:
     return Unreadable(f"The file is cut short ({cause}); copy or download it again.", "truncated")
+
+
+def changed(location: str) -> CkptscopeError:
+    return CkptscopeError(f"{location} changed while it was open; wait until it is fully written, then open it again.")
 
 
 def over_limit(what: str) -> Unreadable:

@@ -53,7 +53,7 @@ class Job:
             raise Cancelled
 
     def begin(self, label: str, total: int = 0) -> None:
-        self._label, self._done, self._total = label, 0, total
+        self._label, self._done, self._total, self._reported = label, 0, total, 0.0
         self.emit(Progress(label, 0, total))
         self.check()
 

@@ -62,7 +62,9 @@ def _map_location(setting: Setting, place: str) -> str:
     if setting.map_style == "dict" and setting.loader == "torch":
         return "{" + ", ".join(f"{saved!r}: {target}" for saved in setting.saved_devices) + "}"
     if setting.map_style == "lambda" and setting.loader == "torch":
-        return "lambda storage, tag: storage" + (".to(device=torch.device(device))" if place != "cpu" else "")
+        # `Storage.to` enters a device context, which MPS lacks.
+        moves = {"cpu": "", "mps": ".mps()"}
+        return "lambda storage, tag: storage" + moves.get(place, ".to(device=torch.device(device))")
     return target
 
 

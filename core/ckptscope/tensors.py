@@ -119,6 +119,10 @@ class Chunk(NamedTuple):
     load: Callable[[], Tensor] | None
 
 
+# What has a CRC of its own.
+Piece = Storage | Chunk
+
+
 class Tensor:
     """`kind` is dense, storage, meta, quantized, nested, jagged, wrapper, chunked, or a sparse layout.
 
@@ -210,6 +214,10 @@ class Tensor:
     def storages(self) -> list[Storage]:
         own = [self.storage] if self.storage else []
         return own + [part.storage for _, part in self.parts if part.storage] if self.parts else own
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [*self.storages, *self.chunks]
 
     @property
     def missing(self) -> bool:

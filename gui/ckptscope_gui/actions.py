@@ -51,6 +51,7 @@ class Actions:
         view.addSeparator()
         self.expand = add(view, "&Expand the Tree", "Ctrl+]")
         self.collapse = add(view, "&Collapse the Tree", "Ctrl+[")
+        self.sort = view.addMenu("&Sort By")
         view.addSeparator()
         themes, group = view.addMenu("T&heme"), QActionGroup(window)
         self.themes = {mode: group.addAction(add(themes, f"&{mode.title()}")) for mode in MODES}
@@ -79,6 +80,8 @@ class Actions:
 
         self.about = add(help_menu, "&About ckptscope")
         self.needing_a_file = [
+            *self.tabs,
+            self.sort.menuAction(),
             self.reload,
             self.remap,
             self.export,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QSignalBlocker, Qt
 from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from ckptscope.devices import canonical, is_accelerator, parse_target
+from ckptscope.devices import USUAL_TARGETS, canonical, is_accelerator, parse_target
 from ckptscope.errors import CkptscopeError, UsageError
 from ckptscope.service import requests
 from ckptscope.strategies import all_strategies
@@ -57,7 +57,7 @@ class TargetBox(QComboBox):
         for device in machine.devices if machine else ():
             free = [] if device.free is None else [f"{format_bytes(device.free)} free"]
             entries[device.name] = [device.name, *[device.title] * (device.name != "cpu"), *free]
-        for name in ("cuda:0", *(map(canonical, file.named_devices[:16]) if file else ()), "mps", "xpu:0"):
+        for name in (*(map(canonical, file.named_devices[:16]) if file else ()), *USUAL_TARGETS):
             entries.setdefault(name, [name, "not on this machine"] if machine else [name])
         self.clear()
         for name, words in entries.items():
@@ -75,6 +75,9 @@ class Controls(QWidget):
         for name, module in all_strategies().items():
             self.strategy.addItem(module.TITLE, name)
         self.strategy.setCurrentIndex(self.strategy.findData(_DEFAULT_STRATEGY))
+        # The user's choice comes back with the next file that it applies to.
+        self._chosen = _DEFAULT_STRATEGY
+        self.strategy.currentIndexChanged.connect(self._note_choice)
         self.load_button, self.compare_button = action_button(actions.load), action_button(actions.compare)
         self.remap_button = action_button(actions.remap)
         self.setLayout(
@@ -129,5 +132,10 @@ class Controls(QWidget):
                 obstacles[at] = info.obstacle
                 model.item(at).setEnabled(not info.obstacle)
                 self.strategy.setItemData(at, plain_tip(info.obstacle or info.name), Qt.ItemDataRole.ToolTipRole)
-        if obstacles.get(self.strategy.currentIndex()) and (usable := [at for at, why in obstacles.items() if not why]):
-            self.strategy.setCurrentIndex(usable[0])
+        liked = [*map(self.strategy.findData, (self._chosen, _DEFAULT_STRATEGY)), *obstacles]
+        if usable := [at for at in liked if obstacles.get(at) == ""]:
+            with QSignalBlocker(self.strategy):
+                self.strategy.setCurrentIndex(usable[0])
+
+    def _note_choice(self) -> None:
+        self._chosen = self.strategy.currentData()

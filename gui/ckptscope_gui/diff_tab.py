@@ -29,7 +29,8 @@ class DiffTab(QStackedWidget):
             holder(layout := column(row(self.summary, action_button(actions.diff), grow=self.summary), self.table))
         )
         layout.setContentsMargins(0, 6, 0, 0)
-        self.table.itemClicked.connect(lambda item: self.keys_chosen.emit((item.text(0),)))
+        for chosen in (self.table.itemClicked, self.table.itemActivated):
+            chosen.connect(lambda item: self.keys_chosen.emit((item.text(0),)))
         session.file_changed.connect(lambda: self.setCurrentIndex(0))
 
     def compare_with(self, location: str) -> None:

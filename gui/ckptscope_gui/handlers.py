@@ -41,7 +41,7 @@ class Handlers:
             do.remap: self._remap,
             do.export: lambda: self.saving.export(Repairs()),
             do.close: session.close_file,
-            do.quit: window.close,
+            do.quit: lambda: window.may_close() and window.close(),
             do.settings: lambda: SettingsDialog(window, session).open(),
             do.load: self.loading.load,
             do.compare: self.loading.compare,

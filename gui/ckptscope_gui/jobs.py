@@ -58,7 +58,7 @@ class Jobs(QObject):
             self._arrived.emit((slot, running, functools.partial(handler, value), last))
 
         def hear(event: object) -> None:
-            if isinstance(event, Progress) and running.progress:
+            if isinstance(event, Progress) and running.progress and not running.job.token.cancelled:
                 running.progress = event
             elif on_event and not isinstance(event, Progress):
                 on_event(event)
@@ -100,6 +100,8 @@ class Jobs(QObject):
         shown = (r for r in reversed(self._slots.values()) if r.progress and not r.job.token.cancelled)
         if running := next(shown, None):
             running.job.token.cancel()
+            running.progress = Progress("Cancelling")
+            self._announce()
 
     def abandon(self, slot: str) -> None:
         if running := self._slots.pop(slot, None):

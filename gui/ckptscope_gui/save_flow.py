@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ _SHOWN_REMARKS = 3
 
 
 def _suggested_name(file: requests.Opened, request: SaveRequest) -> str:
-    is_folder = file.summary.format in ("shards", "distributed")
+    is_folder = file.summary.is_folder
     stem, suffix = (file.summary.name, "") if is_folder else os.path.splitext(file.summary.name)
     if isinstance(request, requests.Export):
         return f"{stem}-fixed{'.safetensors' if request.as_safetensors else '.pth'}"
@@ -86,8 +87,11 @@ class SaveFlow:
             elif self._may_replace(request.destination or ""):
                 self._save(replace(request, force=True))
 
+        if not self._session.file or self._session.file.handle != request.handle:
+            self._message.say("warning", "Another file was opened meanwhile, so nothing was saved; open yours again.")
+            return
         self._message.hide()
-        self._session.ask("save", request, self._saved, label="Saving", on_error=failed)
+        self._session.ask("save", request, functools.partial(self._saved, request), label="Saving", on_error=failed)
 
     def _is_source(self, path: str) -> bool:
         file = self._session.file
@@ -101,13 +105,18 @@ class SaveFlow:
         )
         return confirm(self._window, "Replace the File?", f"{path} {what}? That cannot be undone.", "Replace")
 
-    def _saved(self, result: SaveResult) -> None:
+    def _saved(self, request: SaveRequest, result: SaveResult) -> None:
         path = result.destination
-        if self._is_source(path):
-            self._session.open(path)
         lines = [f"Saved {path} ({counted(result.tensors, 'tensor')}, {format_bytes(result.size)})."]
+        if isinstance(request, requests.Export) and request.as_safetensors != (result.format == "safetensors"):
+            lines.append(f"It is a {'torch' if request.as_safetensors else 'safetensors'} file, as its name says.")
         notable = [str(remark) for remark in (*result.notes, *result.stayed)]
         shown = lines + notable[:_SHOWN_REMARKS] + ["Copy Details has the rest."] * (len(notable) > _SHOWN_REMARKS)
-        details = "\n".join(lines + remarks_of(result))
-        severity = "warning" if any(remark.text.startswith("Overflow") for remark in result.notes) else "good"
-        self._message.say(severity, "\n".join(shown), "Open the Copy", lambda: self._session.open(path), details)
+        severity = "warning" if any(remark.is_warning for remark in result.notes) else "good"
+        say = functools.partial(
+            self._message.say, severity, "\n".join(shown), details="\n".join(lines + remarks_of(result))
+        )
+        if self._is_source(path):
+            self._session.open(path, then=say)
+        else:
+            say("Open the Copy", lambda: self._session.open(path, then=say))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from PySide6.QtCore import QObject, Signal
 
 from ckptscope import sources
-from ckptscope.errors import CkptscopeError, Disconnected
+from ckptscope.errors import Cancelled, CkptscopeError, Disconnected
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.jobs import Job
 from ckptscope.loading.results import LoadOptions, Machine
@@ -39,6 +39,7 @@ class Session(QObject):
         self._local = self.service = self._watched(service)
         self.host = self._location = ""
         self.file: Opened | None = None
+        self.is_reloaded = False
         self.machine: Machine | None = None
         self.report: Report | None = None
         self.options = LoadOptions()
@@ -59,10 +60,11 @@ class Session(QObject):
     def ask(self, slot: str, request: Request[R], on_result: Callable[[R], object], **options: Any) -> None:
         self.jobs.start(slot, functools.partial(self.service.call, request), on_result, **options)
 
-    def open(self, location: str) -> None:
+    def open(self, location: str, then: Callable[[], object] = bool) -> None:
         def opened(file: Opened) -> None:
             is_same, self._location = location == self._location and self.file is not None, location
             self._set_file(file, keep_choices=is_same)
+            then()
 
         self.ask("open", requests.Open(location), opened, label=f"Opening {sources.base_name(location)}")
 
@@ -80,7 +82,7 @@ class Session(QObject):
         self.jobs.abandon_all(but=("devices", "save", "plots", "connect"))
         if self.file:
             self.ask(f"close {self.file.handle}", requests.Close(self.file.handle), bool, on_error=bool)
-        self.file, self.report = file, None
+        self.file, self.report, self.is_reloaded = file, None, keep_choices
         # Trust is given to one file.
         self.options = replace(self.options, trust=False)
         if not keep_choices:
@@ -92,8 +94,8 @@ class Session(QObject):
         self.options_changed.emit()
         self.check()
 
-    def find_devices(self, fresh: bool = False) -> None:
-        self.ask("devices", requests.ListDevices(self.python, fresh), self._set_machine)
+    def find_devices(self) -> None:
+        self.ask("devices", requests.ListDevices(self.python, False), self._set_machine)
 
     def _set_machine(self, machine: Machine | None) -> None:
         self.machine = machine
@@ -104,8 +106,13 @@ class Session(QObject):
             return
         self._python = None
         self.settings.set("python", python)
-        self.find_devices(fresh=True)
+        self.ask("devices", requests.ListDevices(self.python, True), self._python_answered)
         self.check()
+
+    def _python_answered(self, machine: Machine) -> None:
+        self._set_machine(machine)
+        if machine.problem:
+            self.jobs.report(CkptscopeError(machine.problem))
 
     def set_options(self, options: LoadOptions) -> None:
         changes_keys = (options.model, options.select) != (self.options.model, self.options.select)
@@ -128,10 +135,14 @@ class Session(QObject):
         """Falls back to the plain check, so that a bad model or a Cancel does not cost the verdict."""
         self.jobs.report(error)
         if self.file and not isinstance(error, Disconnected):
-            self.checks = self.checked = CheckOptions(on=self.checks.on)
-            self.ask(
-                "check", requests.Check(self.file.handle, replace(self.checks, python=self.python)), self._set_report
-            )
+            was_about_keys = self.checked.model or self.checked.against or self.checked.select is not None
+            verify = self.checks.verify and bool(was_about_keys) and not isinstance(error, Cancelled)
+            self.checks = self.checked = CheckOptions(on=self.checks.on, verify=verify)
+            request = requests.Check(self.file.handle, replace(self.checks, python=self.python))
+            if verify:
+                self.ask("check", request, self._set_report, label="Checking", on_error=self._check_failed)
+            else:
+                self.ask("check", request, self._set_report)
 
     def _set_report(self, report: Report | None) -> None:
         self.report = report
@@ -156,13 +167,15 @@ class Session(QObject):
         self._switch(self._local, "")
 
     def _switch(self, service: Service, host: str) -> None:
-        old, self.file = self.service, None
+        old, self.file, was_saving = self.service, None, self.jobs.is_running("save")
         self.jobs.abandon_all()
         self.service, self.host = service, host
         self._set_machine(None)
         self._set_file(None)
         if old is not self._local:
             self.jobs.start("hang up", lambda _: old.close(), bool)
+        if was_saving:
+            self.jobs.report(CkptscopeError("Changing the host stopped a save, so nothing was changed; save again."))
         self.find_devices()
 
     def _on_lost(self, service: Service, message: str) -> None:

@@ -12,6 +12,8 @@ from ckptscope_gui.plotting import style_plot
 from ckptscope_gui.theme import Theme
 from ckptscope_gui.widgets import OneLine, column, row
 
+_FEW_INDICES = 8
+
 
 class TensorPlots(QWidget):
     def __init__(self, theme: Theme) -> None:
@@ -47,6 +49,8 @@ class TensorPlots(QWidget):
         counts = np.array(found.histogram if found and max(-low, high) < 1e150 else (), float)
         width = (high - low) / max(len(counts), 1) or max(abs(low), 1) / 64
         self.bars.setVisible(bool(len(counts)))
+        for side in ("left", "bottom"):
+            self._histogram.getAxis(side).setTicks(None if len(counts) else [[]])
         if len(counts):
             self.bars.setOpts(x0=low + width * np.arange(len(counts)), width=width, height=counts)
             self._histogram.setRange(xRange=(low - width, low + width * (len(counts) + 1)), yRange=(0, counts.max()))
@@ -55,6 +59,10 @@ class TensorPlots(QWidget):
         values = np.array(found.heatmap if found else (), float)
         self.image.setVisible(bool(values.size))
         self._scale.setText("Heatmap")
+        for side, size in zip(("left", "bottom"), found.extent if found else (0, 0), strict=True):
+            # The automatic ticks of a short axis fall between its indices.
+            whole = [[(at + 0.5, str(at)) for at in range(size)]] if size <= _FEW_INDICES else None
+            self._heatmap.getAxis(side).setTicks(whole)
         if found and values.size:
             finite = np.abs(values[np.isfinite(values)])
             limit = float(np.quantile(finite, 0.995) or finite.max() or 1) if finite.size else 1.0

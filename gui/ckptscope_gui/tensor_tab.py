@@ -111,7 +111,10 @@ class TensorTab(QStackedWidget):
         if isinstance(error, UsageError):
             self.problem.setText(str(error))
             self.problem.show()
-        elif not isinstance(error, Cancelled):
+        elif isinstance(error, Cancelled):
+            self.note.setText("The statistics were cancelled. Select the tensor again to read them.")
+            self._shown = None
+        else:
             self._show_reason(str(error))
 
     def _show_statistics(self, found: Statistics | None) -> None:

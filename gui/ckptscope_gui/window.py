@@ -101,8 +101,7 @@ class MainWindow(QMainWindow):
         session, do = self.session, self.commands
         file, recent = session.file, self.settings.recent()
         title = [file.summary.name] if file else []
-        if self.message.severity != "good":
-            self.message.hide()
+        self.message.hide()
         self.setWindowTitle(
             printable(" – ".join([*title, *filter(None, [session.host]), "ckptscope"])).replace("[*]", "[*][*]")
         )
@@ -162,7 +161,16 @@ class MainWindow(QMainWindow):
         self.session.disconnect_host()
         self.open_location(location)
 
+    def may_close(self) -> bool:
+        from ckptscope_gui.dialogs.base import confirm
+
+        question = "A save is still running. Quit without it? Nothing will be changed."
+        return not self.session.jobs.is_running("save") or confirm(self, "Stop Saving?", question, "Quit")
+
     def closeEvent(self, event: QCloseEvent) -> None:
+        if event.spontaneous() and not self.may_close():
+            event.ignore()
+            return
         self._device_search.stop()
         self.settings.set("geometry", self.saveGeometry())
         self.workspace.remember_layout()

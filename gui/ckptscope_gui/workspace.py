@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from PySide6.QtCore import QByteArray
 from PySide6.QtWidgets import QSplitter, QTabWidget, QWidget
 
 from ckptscope.contents.tree import Row
@@ -37,6 +38,8 @@ class Workspace(QWidget):
         self.splitter.addWidget(self.tabs)
         self.splitter.setSizes([4600, 5400])
         self.splitter.restoreState(session.settings.state("splitter"))
+        self._dragged_to = QByteArray()
+        self.splitter.splitterMoved.connect(self._note_drag)
         self.setLayout(column(self.controls, self.summary, self.verdict, self.splitter, grow=self.splitter))
 
         self.tree.row_selected.connect(self._show_row)
@@ -82,6 +85,9 @@ class Workspace(QWidget):
             )
 
     def remember_layout(self) -> None:
-        if self._session.file:
-            self._session.settings.set("splitter", self.splitter.saveState())
-        self._session.settings.set("columns", self.tree.view.header().saveState())
+        if not self._dragged_to.isEmpty():
+            self._session.settings.set("splitter", self._dragged_to)
+        self.tree.remember_columns()
+
+    def _note_drag(self) -> None:
+        self._dragged_to = self.splitter.saveState()

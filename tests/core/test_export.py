@@ -1,5 +1,6 @@
 import argparse
 import collections
+import datetime
 import enum
 import pathlib
 
@@ -193,3 +194,49 @@ def test_a_quantized_model_keeps_its_weights(export):
     model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
     (weight,) = (tensor for tensor in export(model).values() if tensor.is_quantized)
     assert torch.equal(weight, model[0].weight())
+
+
+def test_compacts_views_that_interleave_but_keeps_those_that_cross(export):
+    matrix = torch.rand(500, 500)
+    files.assert_same(export({"a": matrix[:, 0], "b": matrix[:, 1]}), {"a": matrix[:, 0], "b": matrix[:, 1]})
+    assert export.result.size < 6000
+    copy = export({"column": matrix[:, 3], "row": matrix[2]})
+    copy["column"][2] = -1
+    assert copy["row"][3] == -1
+
+
+def test_an_averaged_model_keeps_its_own_prefix(export):
+    averaged = torch.optim.swa_utils.AveragedModel(files.net())
+    state = {"model": files.net().state_dict(prefix="module."), "swa": averaged.state_dict()}
+    copy = export(state, strip_prefix="module.")
+    assert (list(copy["model"]), list(copy["swa"])) == (list(files.weights()), list(state["swa"]))
+
+
+def test_an_optimizer_is_known_by_its_structure(export):
+    assert export({"state.0.weight": torch.ones(2)}, dtype="float16")["state.0.weight"].dtype == torch.float16
+    moments = export(files.training_checkpoint(), select="optimizer.state", dtype="float16")[0]
+    assert {tensor.dtype for tensor in moments.values()} == {torch.float32}
+
+
+def test_a_cast_to_float8_loads(export):
+    state = {"grad": torch.ones(2, requires_grad=True), "negated": torch.ones(2)._neg_view()}
+    copy = export(state, dtype="float8_e4m3fn")
+    assert [tensor.float().tolist() for tensor in copy.values()] == [[1, 1], [-1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (collections.deque([1, 2], 5), [1, 2]),
+        (datetime.datetime(2020, 1, 2, 3, 4, tzinfo=datetime.UTC), "2020-01-02T03:04:00+00:00"),
+        (datetime.date(2020, 1, 2), "2020-01-02"),
+        (datetime.timedelta(minutes=2), 120.0),
+        (np.datetime64("1970-01-03"), 2),
+        (np.dtype("float32"), "float32"),
+        (range(3, 9), {"start": 3, "stop": 9, "step": 1}),
+        (np.array([["a", "b", "c"], ["d", "e", "f"]]).T, [["a", "d"], ["b", "e"], ["c", "f"]]),
+        (np.array([[1, None, 3], [4, 5, 6]]).T, [[1, 4], [None, 5], [3, 6]]),
+    ],
+)
+def test_portable_forms(export, value, plain):
+    files.assert_same(export({"value": value}, portable=True), {"value": plain})

@@ -131,3 +131,24 @@ def test_host_memory_stays_flat_on_the_way_to_a_device(tmp_path, accelerator, mi
             pieces,
             pieces - 4,
         )
+
+
+def test_a_state_dict_of_copies_is_refused_and_one_of_views_is_filled(tmp_path):
+    class Views(torch.nn.Linear):
+        def state_dict(self):
+            return super().state_dict()
+
+    class Copies(torch.nn.Linear):
+        def state_dict(self, **options):
+            return {name: tensor.half() for name, tensor in super().state_dict(**options).items()}
+
+    path = files.save({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, tmp_path / "f")
+    assert ckptscope.load(path, into=Views(2, 2))["weight"].sum() == 4
+    with pytest.raises(ckptscope.CkptscopeError, match="makes anew"):
+        ckptscope.load(path, into=Copies(2, 2))
+
+
+def test_a_record_longer_than_its_storage_raises(tmp_path):
+    members = files.records(files.save(torch.ones(10), tmp_path / "a")) | {"a/data/0": bytes(80)}
+    with pytest.raises(ckptscope.CkptscopeError, match="not of the size"):
+        ckptscope.load(files.zipped(tmp_path / "f", members))

@@ -1,3 +1,4 @@
+import runpy
 import textwrap
 
 import pytest
@@ -136,3 +137,60 @@ def test_the_model_check_needs_no_gpu_and_no_memory(tmp_path):
 def test_a_bad_model_is_one_sentence(tmp_path, spec, status):
     done = files.run("check", files.save({"w": torch.ones(1)}, tmp_path / "f"), "--model", spec, status=status)
     assert len(done.stderr.splitlines()) == 1
+
+
+ODD_MODEL = """
+    import torch
+    from torch import nn
+    class Net(nn.Module):
+        def __init__(self, gpu=True):
+            super().__init__()
+            self.sized = nn.Linear(int(torch.tensor([2, 2]).prod()), len(torch.arange(3).tolist()))
+            self.norm = nn.BatchNorm1d(2)
+            self.old = nn.Parameter(torch.Tensor(300, 300))
+            assert self.old.is_meta == gpu
+            self.made = nn.Parameter((torch.cuda if gpu else torch).FloatTensor(3))
+            self.scalar = nn.Parameter(torch.tensor(1.0))
+            self.register_buffer("class_weight", torch.empty(0))
+            if gpu:
+                self.cuda(torch.cuda.current_device())
+                self.lost = nn.Parameter(torch.ones(3)).type(torch.cuda.FloatTensor)
+        def get_extra_state(self):
+            return {"scale": torch.ones(1)}
+"""
+
+
+def test_the_model_check_agrees_with_load_state_dict(tmp_path):
+    (tmp_path / "net.py").write_text(textwrap.dedent(ODD_MODEL))
+    state = runpy.run_path(str(tmp_path / "net.py"))["Net"](gpu=False).state_dict()
+    state["old"].zero_(), state["made"].zero_()
+    del state["norm.num_batches_tracked"]
+
+    def faults(saved):
+        findings = report(files.save(saved, tmp_path / "f"), model=f"{tmp_path}/net.py:Net").findings
+        return [(finding.code, finding.where) for finding in findings]
+
+    assert faults(dict(state)) == [("unregistered-tensor", "lost")]
+    del state["_extra_state"]
+    assert faults(state)[1:] == [("missing-key", "_extra_state"), ("missing-key", "norm.num_batches_tracked")]
+
+
+def test_keys_that_match_are_left_alone(tmp_path):
+    wrapped = files.save(files.net().state_dict(prefix="module."), tmp_path / "wrapped")
+    assert not report(wrapped, against=str(wrapped)).findings
+    pair = files.save({"G": {"big.weight": torch.ones(999)}, "D": files.weights()}, tmp_path / "pair")
+    (note,) = report(pair, against=str(files.save(files.weights(), tmp_path / "d"))).findings
+    assert (note.code, note.where) == ("nested-weights", "D")
+
+
+def test_the_fix_of_a_whole_model_loads_strictly(tmp_path):
+    model = files.net()
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    with ckptscope.open(path := files.save(model, tmp_path / "f")) as source:
+        export(source, tmp_path / "out", report(path).fix.repairs, ckptscope.Job())
+    assert model.load_state_dict(torch.load(tmp_path / "out")) == ([], [])
+
+
+def test_unknown_devices_give_no_promise(tmp_path):
+    done = files.run("check", files.save(files.weights(), tmp_path / "f", "cuda:0"), "--python", tmp_path / "none")
+    assert done.stdout.startswith("May not load here.")

@@ -13,7 +13,8 @@ import torch
 import ckptscope
 from ckptscope import system
 from ckptscope.errors import DestinationExists
-from support import files
+from ckptscope.saving.remap import remap
+from support import files, troubles
 
 
 @pytest.fixture(params=["linux", "macos", "windows"])
@@ -128,3 +129,41 @@ def test_a_sharded_folder_is_replaced_whole(platform, tmp_path):
 def test_the_loader_has_fallbacks(platform, source):
     system.evict(str(source))
     files.assert_same(ckptscope.load(source, "cpu"), files.big_weights(2))
+
+
+@pytest.mark.parametrize("when", ["before", "midway"])
+def test_a_newer_checkpoint_under_the_same_name_is_never_replaced(source, tmp_path, when):
+    def trainer_saves():
+        os.replace(files.write(tmp_path / "partial", b"epoch 2"), source)
+
+    with ckptscope.open(source) as checkpoint, pytest.raises(ckptscope.CkptscopeError, match="changed while"):
+        if when == "before":
+            trainer_saves()
+        remap(checkpoint, source, "cpu", None, ckptscope.Job(midway(trainer_saves)), force=True)
+    assert source.read_bytes() == b"epoch 2"
+
+
+def test_a_destination_that_is_rewritten_meanwhile_is_kept(save, source, tmp_path):
+    destination = files.write(tmp_path / "old", b"old")
+    with pytest.raises(ckptscope.CkptscopeError, match="meanwhile"):
+        save(source, destination, to="cpu", force=True, progress=midway(lambda: destination.write_bytes(b"theirs")))
+    assert destination.read_bytes() == b"theirs"
+
+
+def test_an_unpacked_source_that_changes(tmp_path):
+    folder = troubles.unpacked(tmp_path / "folder")
+    with pytest.raises(ckptscope.CkptscopeError, match="changed while"):
+        ckptscope.remap(folder, tmp_path / "out", "cpu", progress=midway(lambda: os.utime(folder / "data/0", (1, 1))))
+
+
+def test_a_copy_in_doubt_does_not_replace_its_original(tmp_path):
+    path = files.save({"w": torch.tensor([1e6])}, tmp_path / "f")
+    with pytest.raises(ckptscope.CkptscopeError, match=r"Overflow.*original was kept"):
+        ckptscope.export(path, path, dtype="float16", force=True)
+    assert torch.load(path)["w"].item() == 1e6
+
+
+def test_a_damaged_pickle_does_not_get_a_fresh_crc_in_silence(save, tmp_path):
+    path = files.write(tmp_path / "f", files.to_bytes({"epoch": torch.ones(1)}, "cuda:0").replace(b"epoch", b"epocH"))
+    (note,) = save(path, tmp_path / "out", to="cpu").notes
+    assert (note.is_warning, note.keys) == (True, ("data.pkl",))

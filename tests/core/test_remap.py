@@ -1,3 +1,4 @@
+import gzip
 import io
 import mmap
 import pickle
@@ -7,6 +8,7 @@ import zipfile
 from collections import OrderedDict
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -243,7 +245,9 @@ def test_device_by_device(tmp_path, remap):
         remap(source, map={"cuda:7": "cpu"})
 
 
-@pytest.mark.parametrize("target", ["gpu", "gpu:0", "cuda:x", "cdua:0", "cuda:-1", "", "0", "meta", "xla:0", "banana"])
+@pytest.mark.parametrize(
+    "target", ["gpu", "gpu:0", "cuda:x", "cdua:0", "cuda:-1", "", "0", "meta", "xla:0", "banana", "nvidia:0", "metal:0"]
+)
 def test_a_mistyped_target_is_never_written(tmp_path, target):
     with pytest.raises(UsageError):
         ckptscope.remap(files.save(torch.ones(1), tmp_path / "f"), tmp_path / "out", to=target)
@@ -326,8 +330,10 @@ def test_several_saves_in_one_file_are_refused(tmp_path, remap, legacy):
         remap(files.write(tmp_path / "f", files.to_bytes(torch.ones(1), "cuda:0", legacy=legacy) * 2), "cpu")
 
 
-def test_device_keys_never_collapse(tmp_path, remap):
-    source = files.save({torch.device("cuda", n): torch.ones(n) for n in (1, 2)}, tmp_path / "f")
+@pytest.mark.parametrize("key", [lambda device: device, lambda device: (8, (device,))], ids=["bare", "in a tuple"])
+def test_device_keys_never_collapse(tmp_path, remap, key):
+    source = files.save({key(torch.device("cuda", n)): torch.ones(n) for n in (1, 2)}, tmp_path / "f")
+    assert len(ckptscope.load(source, "cpu")) == 2
     with pytest.raises(ckptscope.CkptscopeError, match="keyed by device"):
         remap(source, "cpu")
     assert len(torch.load(ckptscope.export(source, tmp_path / "copy", to="cpu").destination)) == 2
@@ -395,3 +401,65 @@ def test_a_pickle_that_reads_a_part_of_a_tensor_again(tmp_path, remap):
 
     source = files.save([torch.zeros(1), Sharing(), sizes], tmp_path / "f", "cuda:0")
     files.assert_same(torch.load(remap(source, "cpu")), [torch.zeros(1), torch.ones(2), (2,)])
+
+
+def test_rng_state_and_step_counts_are_told_from_weights(tmp_path, remap):
+    def state():
+        return torch.zeros(16, dtype=torch.uint8)
+
+    kept = {"cuda": [state()], "torch_cuda_manual_seed": [state()]}
+    moved = {"agent.mask": state(), "generator.mask": torch.ones(64).byte(), "state": {"net": {"step": torch.ones(1)}}}
+    devices = devices_of(remap(files.save(kept | moved, tmp_path / "f"), "cuda:0"))
+    assert [name for name in devices if devices[name] == "cpu"] == ["cuda.0", "torch_cuda_manual_seed.0"]
+
+
+@pytest.mark.parametrize("form", ["state dict", "pickled", "scripted"])
+def test_a_quantized_convolution_keeps_its_bias(tmp_path, remap, form):
+    model = torch.nn.Sequential(torch.ao.nn.quantized.Conv2d(1, 2, 1), torch.nn.Linear(2, 2))
+    if form == "scripted":
+        torch.jit.script(model).save(tmp_path / "f")
+    else:
+        files.save(model if form == "pickled" else model.state_dict(), tmp_path / "f")
+    devices = devices_of(remap(tmp_path / "f", "cuda:0"))
+    assert [name for name in devices if devices[name] != "cpu"] == ["1.weight", "1.bias"]
+
+
+class Asks(torch.nn.Module):
+    def forward(self, x, other: str = "cuda:1"):
+        if x.device == torch.device("cuda:0"):
+            return x.half()
+        return x + torch.ones(2, device=torch.device("cuda", 0))
+
+
+def test_code_that_gives_an_index_apart_or_only_asks(tmp_path, remap):
+    torch.jit.script(Asks()).save(tmp_path / "f")
+    files.assert_same(torch.jit.load(remap(tmp_path / "f", "cpu"))(torch.ones(2)), torch.full((2,), 2.0))
+    assert "'cuda:1'" in remap.result.notes[0].text
+
+
+class Packs(torch.nn.Module):
+    def forward(self, x, lengths):
+        return torch.nn.utils.rnn.pack_padded_sequence(x, lengths.cpu()).data + torch.ones(2)
+
+
+def test_traced_code_still_brings_its_lengths_to_the_cpu(tmp_path, remap):
+    torch.jit.trace(Packs(), (torch.ones(3, 2, 2), torch.tensor([3, 2]))).save(tmp_path / "f")
+    with ckptscope.open(remap(tmp_path / "f", "cuda:0")) as copy:
+        assert named_devices(copy) == ["cpu", "cuda:0"]
+    assert "are kept" in remap.result.notes[0].text
+
+
+def test_every_member_of_a_bundle_is_remapped_or_reported(tmp_path, remap):
+    dumped = files.dump((None, torch.ones(2)), tmp_path / "inner", "cuda:0", protocol=0).read_bytes()
+    members = {"old.pkl": dumped, "cut.pkl": dumped[:-300], "m.pth.tar": gzip.compress(dumped), "notes": b"a\nb\n"}
+    members |= {f"{n}.pt": files.to_bytes(torch.ones(1), "cuda:0") for n in range(30)}
+    source, before = files.zipped(tmp_path / "f", members, zipfile.ZIP_DEFLATED), psutil.Process().num_fds()
+    with ckptscope.open(source):
+        assert psutil.Process().num_fds() - before < 5
+    assert pickle.loads(files.records(remap(source, "cpu"))["old.pkl"])[1].tolist() == [1, 1]
+    assert remap.result.notes[0].keys == ("cut.pkl", "m.pth.tar")
+
+
+def test_a_checkpoint_zipped_again_beside_a_readme(tmp_path, remap):
+    members = files.records(files.save(files.weights(), tmp_path / "a", "cuda:0")) | {"README.txt": b"hello"}
+    files.assert_same(torch.load(remap(files.zipped(tmp_path / "f", members), "cpu")), files.weights())

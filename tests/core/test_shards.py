@@ -7,13 +7,14 @@ import textwrap
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
 
 import ckptscope
 from support import files
 
 RANKS = """
-    import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+    import inspect, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
@@ -25,6 +26,8 @@ RANKS = """
         "scalar": torch.tensor(5),
     }
     dcp.save({"model": model, "groups": [{"lr": 0.1, "t": torch.ones(2)}], "epoch": 3}, checkpoint_id=sys.argv[1])
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        dcp.save({"model": model}, checkpoint_id=sys.argv[1] + "-apart", use_collectives=False)
     if dist.get_rank() == 0:
         torch.save(model, sys.argv[1] + ".dtensors")
     dist.destroy_process_group()
@@ -134,3 +137,35 @@ def test_one_shard_never_passes_as_the_model(tmp_path):
     assert len(ckptscope.open(shard).tensors) == 9
     index.unlink()
     assert problems(shard) == [("bad-index", shard.name)]
+
+
+def test_a_flipped_bit_in_a_chunk(tmp_path):
+    dcp.save({"good": torch.ones(4), "bad": torch.full((4,), 1.5)}, checkpoint_id=tmp_path / "step")
+    rank = tmp_path / "step" / "__0_0.distcp"
+    rank.write_bytes(rank.read_bytes().replace(files.raw(torch.full((4,), 1.5)), files.raw(torch.full((4,), 1.75))))
+    (finding,) = files.run_json("check", rank, "--verify", status=1)["findings"]
+    assert (finding["code"], finding["keys"]) == ("corrupt", ["bad"])
+    with pytest.raises(ckptscope.CkptscopeError, match="bad do not match"):
+        ckptscope.export(rank, tmp_path / "out")
+    assert list(torch.load(ckptscope.export(rank, tmp_path / "out", salvage=True).destination)) == ["good"]
+
+
+def test_ranks_that_each_wrote_their_own_metadata(distributed, tmp_path):
+    if not (apart := distributed.with_name("step-apart")).exists():
+        pytest.skip("this torch always saves with collectives")
+    assert not (apart / ".metadata").exists()
+    merged = [torch.load(ckptscope.export(f, tmp_path / f.name).destination) for f in (apart, distributed)]
+    files.assert_same(dict(sorted(merged[0]["model"].items())), dict(sorted(merged[1]["model"].items())))
+
+
+def test_folders_as_libraries_leave_them(tmp_path):
+    folder = files.sharded(tmp_path / "model", files.weights(), tag="cuda:0")
+    (index,) = folder.glob("*.index.json")
+    index.write_text(index.read_text().replace('"pytorch_model-', '"./pytorch_model-'))
+    assert ckptscope.remap(folder, tmp_path / "out", to="cpu").tensors == 9
+    assert len(ckptscope.load(next(folder.glob("*00001-of*")), "cpu")) == 4
+    save_file({"whole": torch.ones(1)}, folder / "model.safetensors")
+    assert list(ckptscope.load(folder)) == ["whole"]
+    (adapter := tmp_path / "adapter").mkdir()
+    files.save(files.weights(), adapter / "adapter_model.bin"), (adapter / "adapter_config.json").touch()
+    assert ckptscope.remap(adapter, tmp_path / "one", to="cpu").notes[0].keys == ("adapter_config.json",)

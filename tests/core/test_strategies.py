@@ -2,6 +2,7 @@ import argparse
 import csv
 import io
 import os
+import runpy
 import textwrap
 from dataclasses import replace
 
@@ -67,6 +68,7 @@ def test_host_peaks_on_the_cpu(weights):
     assert result["runs"][2]["peak_mapped_bytes"] >= 0.95 * W
     assert (result["recommended"] in ("mmap", "stream"), result["same_weights"]) == (True, True)
     assert [run["strategy"] for run in result["runs"] if run["file_backed"]] == ["meta-assign"]
+    assert "meta-assign needs less, but stays mapped" in result["verdict"]
     assert "Saving over the file" in result["runs"][2]["code"]
 
 
@@ -264,3 +266,33 @@ def test_workers_run_in_a_python_without_ckptscope(weights, tmp_path):
 def test_a_model_that_the_shards_do_not_fill_is_not_recommended(tmp_path):
     result = measure(files.sharded(tmp_path / "shards", files.weights()), "mmap", model="torch.nn:Linear(2, 2)")
     assert (result.runs[0].not_in_file, result.recommended) == (("weight", "bias"), None)
+
+
+def test_assign_is_not_recommended_for_a_model_that_was_never_seen(weights):
+    result = files.run_json("predict", weights, "--device", "cuda:0", "--gpu-memory", "1GiB")
+    assert result["recommended"] == "stream"
+
+
+def test_a_predicted_curve_reaches_its_peak(tmp_path):
+    state = {"model": files.big_weights(1), "ema": files.big_weights(1)}
+    for run in foresee(files.save(state, tmp_path / "f"), device="cuda:0", gpu_memory=W).values():
+        assert max(sample.allocated for sample in run.samples) == run.peak_device_bytes
+        assert run.strategy != "map-only" or run.peak_device_bytes == 2 * max(s.allocated_bytes for s in run.steps)
+
+
+def test_copied_code_fits_wrapped_tied_and_quantized_models(own_model, tmp_path):
+    (tmp_path / "more.py").write_text(
+        "import torch\n"
+        "wrapped = lambda: torch.nn.ModuleDict({'module': torch.nn.Linear(2, 2)})\n"
+        "quantized = lambda: torch.ao.quantization.quantize_dynamic(\n"
+        "    torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)))\n"
+    )
+    builders = runpy.run_path(str(tmp_path / "more.py"))
+    cases = {
+        files.save(builders[n]().state_dict(), tmp_path / n): f"{tmp_path}/more.py:{n}"
+        for n in ("wrapped", "quantized")
+    }
+    save_file({"embed.weight": torch.ones(9, 3), "head.bias": torch.ones(9)}, tmp_path / "tied.safetensors")
+    for path, spec in (cases | {tmp_path / "tied.safetensors": own_model[1]}).items():
+        (run,) = measure(path, "cpu-then-move", model=spec).runs
+        assert (run.status, run.message, run.not_in_file) == ("done", "", ())

@@ -38,6 +38,22 @@ def test_shards_by_their_index_or_by_one_shard(web, tmp_path):
         assert len(ckptscope.open(f"{web.url}/model/{name}").tensors) == 9
 
 
+def test_variant_shards_on_a_server_that_refuses_what_it_lacks(web, tmp_path):
+    folder, web.absent = files.sharded(tmp_path / "model", files.weights(), "safetensors"), 403
+    index = (folder / "model.safetensors.index.json").rename(folder / "model.safetensors.index.fp16.json")
+    index.write_text(index.read_text().replace("model-", "model.fp16-"))
+    (folder / "model-00001-of-00002.safetensors").rename(folder / "model.fp16-00001-of-00002.safetensors")
+    (problem,) = ckptscope.open(f"{web.url}/model/model.fp16-00001-of-00002.safetensors").problems
+    assert (problem.code, problem.where) == ("missing-shard", "model.fp16-00002-of-00002.safetensors")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("out.pth", None), ("out.pth", "float16"), ("out.safetensors", None)])
+def test_an_export_downloads_the_file_once(web, tmp_path, name, dtype):
+    source = files.save({str(n): torch.rand(33_000) for n in range(100)}, tmp_path / "many.pth")
+    ckptscope.export(f"{web.url}/many.pth", tmp_path / name, dtype=dtype)
+    assert web.sent < 1.05 * source.stat().st_size
+
+
 def test_a_file_that_changes_mid_read(web, tmp_path):
     def touch(progress):
         if progress.done:
@@ -112,7 +128,9 @@ def test_s3(bucket, tmp_path):
     assert (len(checkpoint.tensors), 0 < bucket.sent < files.MIB) == (3, True)
     ckptscope.remap("s3://models/m.pth", tmp_path / "out.pth", to="cpu")
     files.assert_same(torch.load(tmp_path / "out.pth"), files.big_weights(3))
-    assert len(ckptscope.open("s3://models/sharded").tensors) == 9
+    bucket.put_object(Bucket="models", Key="sharded/onnx/model.onnx", Body=b"other")
+    result = ckptscope.remap("s3://models/sharded", tmp_path / "folder", to="cpu")
+    assert (result.tensors, result.notes[0].keys, (tmp_path / "folder/onnx").exists()) == (9, ("onnx",), False)
     bucket.put_object(Bucket="models", Key="m.pth", Body=b"other")
     with pytest.raises(ckptscope.CkptscopeError, match="changed"):
         checkpoint.check_unchanged()

@@ -43,6 +43,7 @@ def test_slices(opened):
     tensor = torch.arange(2 * 300 * 400).view(2, 300, 400)
     stored = opened(tensor).root
     assert read_slice(stored, "-1, 5:9:2, 398:").heatmap == tuple(map(tuple, tensor[-1, 5:9:2, 398:].tolist()))
+    assert read_slice(stored, "..., 9:5:-2, 3").heatmap == tuple(map(tuple, tensor.numpy()[..., 9:5:-2, 3].tolist()))
     whole = read_slice(stored, "")
     assert (whole.expression, whole.extent, whole.values[1][2]) == ("0, :, :", (300, 400), "402")
     for bad in ("2", ":, :, :", "x", "0, 0, 0, 0", "0, 5:5", "0, ::0"):

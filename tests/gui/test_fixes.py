@@ -116,3 +116,12 @@ def test_a_failed_model_check_is_not_shown_as_passed_and_reload_keeps_the_model(
     user.settle()
     assert (session.options.model, session.checked.model) == ("absent.py:Net", None)
     assert "absent.py" in user.window.message.text.text()
+
+
+def test_a_bad_model_does_not_block_verifying(user, tmp_path):
+    user.drop(troubles.bitflip(tmp_path / "f"))
+    session = user.window.session
+    session.set_options(replace(session.options, model="absent.py:Net"))
+    user.window.commands.verify.trigger()
+    user.settle()
+    assert [finding.code for finding in session.report.findings] == ["corrupt"]

@@ -109,3 +109,33 @@ def test_the_window_outlives_its_service(user, tmp_path):
     user.until(lambda: "background process stopped" in user.window.message.text.text() and not user.window.session.file)
     user.drop(path)
     assert len(user.rows()) == 3
+
+
+def test_trust_cannot_land_on_another_file(user, tmp_path):
+    user.drop(files.save(files.weights(), tmp_path / "a"))
+    user.window.commands.load_options.trigger()
+    closed = []
+    user.dialog().rejected.connect(lambda: closed.append(True))
+    user.drop(files.save(files.weights(), tmp_path / "b"))
+    assert closed
+
+
+def test_the_chosen_strategy_returns_when_it_applies_again(user, tmp_path):
+    box, shown = user.space.controls.strategy, []
+    box.setCurrentIndex(box.findData("mmap"))
+    for legacy in (True, False):
+        user.drop(files.save(files.weights(), tmp_path / str(legacy), legacy=legacy))
+        shown.append(box.currentData())
+    assert shown == ["cpu-then-move", "mmap"]
+
+
+def test_a_reload_keeps_the_order_the_expansion_and_the_name_width(user, tmp_path):
+    user.drop(files.save({f"layer{n}.w": torch.ones(n + 1) for n in range(99)}, tmp_path / "f"))
+    tree = user.space.tree
+    next(action for action in user.window.commands.sort.actions() if action.text() == "Size").trigger()
+    user.settle()
+    tree.view.expand(tree.model.index_of(user.rows()[0].id))
+    tree.view.header().resizeSection(NAME, 444)
+    user.window.commands.reload.trigger()
+    user.settle()
+    assert ([row.key for row in user.rows(user.rows()[0].id)], tree.view.columnWidth(NAME)) == (["layer98.w"], 444)

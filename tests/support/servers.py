@@ -26,7 +26,7 @@ class _Ranges(http.server.BaseHTTPRequestHandler):
         server, path = self.server, self.server.folder / self.path.partition("?")[0].lstrip("/")
         fault = server.faults.pop(0) if server.faults else ""
         if not path.is_file() or fault == "busy":
-            self.send_error(503 if fault else 404)
+            self.send_error(503 if fault else server.absent)
             return
         if fault == "stall":
             time.sleep(1)
@@ -51,6 +51,7 @@ def http_server(folder):
     """`sent` counts bytes; `faults` queues drop, stall or busy for the next requests."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Ranges)
     server.folder, server.sent, server.faults, server.ranges = folder, 0, [], True
+    server.absent = 404
     server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *args: None
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:

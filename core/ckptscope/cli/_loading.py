@@ -54,6 +54,11 @@ def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None
         shared.print_table(list(step_columns), ([text(step) for text in step_columns.values()] for step in run.steps))
     remarks = [f"{run.strategy}: {run.message}" for run in runs if run.message]
     remarks += [f"{name}: left out. {why}" for name, why in (comparison.skipped or {}).items()]
-    shared.say("", *remarks, *comparison.notes, "", comparison.verdict)
+    unsaid = [
+        line
+        for line in (*remarks, *comparison.notes)
+        if line.partition(": ")[2] not in comparison.verdict or ": " not in line
+    ]
+    shared.say("", *unsaid, *[""] * bool(unsaid), comparison.verdict)
     if best := next((run for run in runs if run.strategy == comparison.recommended), None):
         print("\n" + "\n".join(f"    {printable(line)}".rstrip() for line in best.code.splitlines()))

@@ -24,12 +24,14 @@ from ckptscope.loading.machine import probe_machine
 @shared.json_option
 def command(file: str, alone: bool, as_json: bool, **options: Any) -> int:
     """Say whether FILE will load, and why not. Exits with 1 if there is an error."""
+    is_folder = False
     with shared.progress_job() as job:
         try:
             checkpoint = shared.open_file(file, job, alone)
         except Unreadable as error:
             report = unreadable_report(error, sources.base_name(file))
         else:
+            is_folder = checkpoint.format == "shards"
             report = check(checkpoint, CheckOptions(**options), lambda: probe_machine(options["python"], job), job)
     if as_json:
         shared.print_json(report)
@@ -40,5 +42,5 @@ def command(file: str, alone: bool, as_json: bool, **options: Any) -> int:
                 "", f"{found.severity} [{found.code}] {found.message}", *[f"  {found.advice}"] * bool(found.advice)
             )
         if report.fix:
-            shared.say("", f"To fix: {report.fix.command_line(sources.redact(file))}")
+            shared.say("", f"To fix: {report.fix.command_line(sources.redact(file), is_folder)}")
     return int(report.severity == ERROR)

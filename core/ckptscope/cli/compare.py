@@ -1,11 +1,14 @@
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import click
 
 from ckptscope.cli._loading import load_options, print_comparison
 from ckptscope.cli._shared import open_file, progress_job, warn
+from ckptscope.devices import parse_target
+from ckptscope.errors import CkptscopeError
 from ckptscope.loading.compare import compare
 from ckptscope.loading.machine import probe_machine
 from ckptscope.loading.predict import predict
@@ -26,7 +29,12 @@ def command(file: str, steps: bool, alone: bool, as_json: bool, as_csv: bool, **
     options = LoadOptions(**chosen)
     with progress_job() as job:
         checkpoint = open_file(file, job, alone)
-        for run in predict(checkpoint, options, lambda: probe_machine(options.python, job), job).runs:
+        find_machine = functools.cache(lambda: probe_machine(options.python, job))
+        device = parse_target(options.device)
+        if device != "cpu" and not (find_machine().problem or find_machine().find(device)):
+            present = ", ".join(found.name for found in find_machine().devices)
+            raise CkptscopeError(f"This machine has no {device}; choose one of {present}, or use `ckptscope predict`.")
+        for run in predict(checkpoint, options, find_machine, job).runs:
             if run.fits is False:
                 warn(f"warning: {run.strategy} is not expected to fit. {run.message}")
         comparison = compare(checkpoint, options, job)

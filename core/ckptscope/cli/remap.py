@@ -11,7 +11,7 @@ from ckptscope.saving.remap import remap
 def _mapping(pairs: tuple[str, ...]) -> dict[str, str]:
     mapping: dict[str, str] = {}
     for pair in pairs:
-        old, _, new = pair.partition("=")
+        old, _, new = pair.lower().replace(" ", "").partition("=")
         if not old or not new or mapping.setdefault(old, new) != new:
             raise UsageError(f"--map {pair} is unclear; give each device once, as in --map cuda:3=cuda:0.")
     return mapping

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptscope.pickles import numpy_values
@@ -80,6 +80,18 @@ def entries(value: Any) -> Entries | None:
         states = value.state if isinstance(value.state, tuple) else (value.state,)
         return [pair for state in states if isinstance(state, dict) for pair in state.items()] or None
     return None
+
+
+def key_parts(key: Any) -> list[Any]:
+    """The key itself, or the leaves of one that is a tuple."""
+    return [part for item in key for part in key_parts(item)] if isinstance(key, (tuple, frozenset)) else [key]
+
+
+def key_once_loaded(key: Any, device_name: Callable[[Device], str]) -> Any:
+    """Equal for keys that will be. Our devices are all distinct; torch's are equal by name."""
+    if isinstance(key, (tuple, frozenset)):
+        return (frozenset if isinstance(key, frozenset) else tuple)(key_once_loaded(item, device_name) for item in key)
+    return (Device, device_name(key)) if isinstance(key, Device) else key
 
 
 def label(key: Any, position: int) -> str:

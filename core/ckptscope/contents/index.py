@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptscope import limits
-from ckptscope.contents.entries import entries, label
+from ckptscope.contents.entries import entries, key_parts, label
 from ckptscope.devices import looks_like_accelerator
 from ckptscope.errors import over_limit
 from ckptscope.pickles.records import Device, Global, Instance
@@ -49,7 +49,7 @@ class Index:
         self.tensors: list[NamedTensor] = []
         self.devices: list[tuple[str, Device]] = []
         self.device_like_strings: list[tuple[str, str]] = []
-        self.device_keys: dict[str, list[Device]] = {}
+        self.device_keys: dict[str, list[Any]] = {}
         self.capturable: list[str] = []
         self.class_uses: dict[str, list[str]] = {}
         self._containers: dict[int, tuple[str, Any]] = {}
@@ -71,6 +71,9 @@ class Index:
     def name_of(self, container: Any) -> str | None:
         found = self._containers.get(id(container))
         return found and found[0]
+
+    def containers(self) -> Iterator[Any]:
+        return (container for _, container in self._containers.values())
 
     def plain_values(self) -> Iterator[tuple[str, Any]]:
         """Every leaf that is not a tensor."""
@@ -123,9 +126,10 @@ class Index:
                     self._spend(len(key := prefix + key))
                 self.tensors.append(tuple.__new__(NamedTensor, (key, child)))  # Twice as fast as calling the class.
                 continue
-            if isinstance(key, Device):
+            parts = key_parts(key)
+            if any(isinstance(part, Device) for part in parts):
                 self.device_keys.setdefault(name, []).append(key)
-            if isinstance(key, (Tensor, Instance, Device)):
+            if any(isinstance(part, (Tensor, Instance, Device)) for part in parts):
                 self._visit(f"{prefix}{label(key, position)} (key)", key, depth + 1)
             elif isinstance(key, str) and looks_like_accelerator(key):
                 self.device_like_strings.append((prefix + key, key))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.script_code import code_literals
 from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.text import natural_key
-
-# Strings match first, so that a literal quoted inside one is passed over.
-_LITERAL = re.compile(rb'"(?:[^"\\\n]|\\.)*"|\btorch\.device\("([a-z_]+(?::\d+)?)"\)')
 
 
 class Place(NamedTuple):
@@ -21,16 +18,6 @@ class Place(NamedTuple):
     kind: str
     device: str
     where: str
-
-
-def code_literals(source: bytes) -> list[str]:
-    return [match[1].decode() for match in _LITERAL.finditer(source) if match[1]]
-
-
-def replace_code_literals(source: bytes, target: Callable[[str], str]) -> bytes:
-    return _LITERAL.sub(
-        lambda match: b'torch.device("%s")' % target(match[1].decode()).encode() if match[1] else match[0], source
-    )
 
 
 def other_places(checkpoint: Checkpoint) -> Iterator[Place]:

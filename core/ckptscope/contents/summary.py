@@ -19,6 +19,10 @@ class Summary:
     parameters: int
     devices: tuple[str, ...]
 
+    @property
+    def is_folder(self) -> bool:
+        return self.format in ("shards", "distributed")
+
     def __str__(self) -> str:
         facts = [self.name, self.format, counted(self.tensor_count, "tensor")]
         if self.tensor_count:

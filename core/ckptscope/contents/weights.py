@@ -11,30 +11,18 @@ from ckptscope import limits
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.entries import REGISTRIES, entries, is_module, is_script_module, label
 from ckptscope.contents.index import LONE_TENSOR, Index, NamedTensor, dotted
+from ckptscope.contents.roles import is_optimizer, is_rng_state
 from ckptscope.errors import CkptscopeError, over_limit
 from ckptscope.pickles.records import Instance, Ordered
 from ckptscope.tensors import Tensor
 from ckptscope.text import listed
 
 WRAPPER_PREFIXES = ("module.", "_orig_mod.", "_fsdp_wrapped_module.", "_forward_module.")
+# What a module keeps in a form of its own, which only that module can take.
+OPAQUE_KEY = re.compile(r"(^|\.)(_extra_state|_packed_params)(\.|$)")
 _EMA = re.compile(r"(^|[^a-z])(ema|swa|averaged)([^a-z]|$)", re.IGNORECASE)
-_RNG = re.compile(r"(^|[^a-z])rng|random_?state|rand_state", re.IGNORECASE)
 _USUAL_NAMES = ("state_dict", "model", "model_state_dict", "module", "net")
-_CPU_RNG_BYTES = (5056, 5048)
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 256
-
-
-def is_rng_state(name: str, tensor: Tensor) -> bool:
-    return (
-        tensor.dtype == "uint8"
-        and len(tensor.shape) == 1
-        and (tensor.numel in _CPU_RNG_BYTES or bool(_RNG.search(name)) or (tensor.numel < 1024 and "gen" in name))
-    )
-
-
-def is_optimizer(value: Any) -> bool:
-    members = value.attributes if isinstance(value, Instance) else value
-    return isinstance(members, dict) and "state" in members and "param_groups" in members
 
 
 def is_model(value: Any) -> bool:
@@ -193,4 +181,4 @@ def ties(tensors: list[NamedTensor]) -> list[list[str]]:
 
 def loadable(tensors: list[NamedTensor]) -> list[NamedTensor]:
     """Those that an ordinary parameter or buffer can hold."""
-    return [named for named in tensors if named.tensor.kind in ("dense", "chunked")]
+    return [n for n in tensors if n.tensor.kind in ("dense", "chunked") and not OPAQUE_KEY.search(n.name)]

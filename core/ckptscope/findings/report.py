@@ -9,7 +9,8 @@ from dataclasses import replace
 from ckptscope import discovery
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.errors import Unreadable, UsageError
-from ckptscope.findings.model import ERROR, NOTE, WARNING, CheckOptions, Finding, Report, Subject
+from ckptscope.findings.model import ERROR, NOTE, WARNING, CheckOptions, Finding, Report
+from ckptscope.findings.subject import Subject
 from ckptscope.jobs import Job
 from ckptscope.loading.results import Machine
 from ckptscope.saving.repairs import Fix, Repairs
@@ -39,6 +40,8 @@ def _verdict(findings: list[Finding], place: str) -> str:
         more = f" ({counted(len(errors) - 1, 'more error')})" if len(errors) > 1 else ""
         start = f"Will not load {place}" if loud else f"Loads {place}, but will not work"
         return f"{start}. {(loud or errors)[0].message}{more}"
+    if unknown := [found for found in findings if found.code == "device-missing"]:
+        return f"May not load {place}. {unknown[0].message}"
     if findings and findings[0].severity == WARNING:
         return f"Should load {place}, with a catch. {findings[0].message}"
     return f"Nothing found that would stop it loading {place}."

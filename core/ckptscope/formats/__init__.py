@@ -30,7 +30,7 @@ def open_checkpoint(location: str | os.PathLike[str], job: Job | None = None, *,
         with collector_paused(), parse_errors():
             checkpoint = Probe(location, source, job, folder=names, alone=alone).identify()
             checkpoint.alone = alone
-            if checkpoint.format in ("shards", "distributed"):
+            if checkpoint.format == "distributed":
                 checkpoint.opened_as = location
             checkpoint.index  # noqa: B018  (walk now, so that a limit is met while opening)
     except BaseException:

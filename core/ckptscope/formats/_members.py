@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+from ckptscope import limits
 from ckptscope.checkpoint import Checkpoint, Problem
 from ckptscope.errors import Unreadable
-from ckptscope.formats._probe import Probe, is_legacy
+from ckptscope.formats._probe import Probe, is_legacy, is_pickle
 from ckptscope.parsing import parse_errors
-from ckptscope.sources import ByteSource
+from ckptscope.sources import ByteSource, MemorySource
 from ckptscope.sources.compressed import Inflated, spool
 
+_COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7z", b"\x28\xb5\x2f\xfd")
+_SMALL = 256 << 10
 NO_DIRECTORY = Problem("truncated", "The zip's directory, at the end of the file, is missing.")
 
 
 def may_be_checkpoint(head: bytes) -> bool:
-    return head.startswith((b"PK\3\4", b"\x80")) or is_legacy(head) or head[8:10] == b'{"' or head[257:262] == b"ustar"
+    return (
+        head.startswith(b"PK\3\4")
+        or is_pickle(head)
+        or is_legacy(head)
+        or head[8:10] == b'{"'
+        or head[257:262] == b"ustar"
+    )
+
+
+def may_hide_devices(source: ByteSource) -> bool:
+    """Of a member that did not open: it is compressed, or a pickle that speaks of storages."""
+    if (head := source.peek(0, 512)).startswith(_COMPRESSED):
+        return True
+    return is_pickle(head) and b"Storage" in source.peek(0, _SMALL)
 
 
 def open_member(probe: Probe, source: ByteSource) -> Checkpoint | None:
@@ -22,7 +38,11 @@ def open_member(probe: Probe, source: ByteSource) -> Checkpoint | None:
     if not may_be_checkpoint(head):
         return None
     if isinstance(source, Inflated):
-        source = spool(source.chunks(), source.packed.size, probe.job)
+        # Each spooled member holds a descriptor, and a zip may have thousands.
+        fits = source.size <= min(_SMALL, limits.INFLATE_RATIO * source.packed.size)
+        source = (
+            MemorySource(source.read(0, source.size)) if fits else spool(source.chunks(), source.packed.size, probe.job)
+        )
     try:
         with parse_errors():
             member = probe.open_inner(source)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,21 @@ from ckptscope.pickles.inert import ENCODING, Builder, Document, read_document
 from ckptscope.pickles.parallel import mark_host_bound
 from ckptscope.sources import ByteSource, MemorySource, base_name, is_url
 from ckptscope.tensors import Storage, Tensor
-from ckptscope.zips.reader import Archive, FolderArchive, read_directory
+from ckptscope.zips.reader import Archive, read_directory
+from ckptscope.zips.unpacked import FolderArchive
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+# Protocols 0 and 1 have no signature, so these are their usual beginnings.
+_PICKLE_START = re.compile(
+    rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\1]|\((I-?\d+\n|V.*\np0\n|X.\0\0\0|K[\0-\x1f])|\(*c[\w.]+\n[\w.]+\n"
+    rb"|\((?s:.*)ctorch[\w.]*\n\w+\n"
+)
+
+
+def is_pickle(head: bytes) -> bool:
+    return bool(_PICKLE_START.match(head))
 
 
 def is_legacy(head: bytes) -> bool:
@@ -54,7 +67,7 @@ class Probe:
     def archive(self) -> Archive | None:
         if self.folder is not None:
             unpacked = "data.pkl" in self.folder and not is_url(self.location)
-            return FolderArchive(self.location, self.source) if unpacked else None
+            return FolderArchive(self.location) if unpacked else None
         if not self.head.startswith(b"PK\3\4"):
             return None
         if archive := read_directory(self.source):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ckptscope import limits
-from ckptscope.checkpoint import Checkpoint, Editor, Problem
+from ckptscope.checkpoint import SUFFIXES, Checkpoint, Editor, Problem
 from ckptscope.errors import damaged
 from ckptscope.formats._members import NO_DIRECTORY
 from ckptscope.formats._probe import Probe
@@ -23,6 +23,18 @@ if TYPE_CHECKING:
 def find_root(archive: Archive | None, marker: str) -> str | None:
     """The folder, with its slash, that holds `marker` and every other record."""
     return archive.root if archive and archive.root + marker in archive.records else None
+
+
+def pickle_root(archive: Archive | None) -> str | None:
+    """The folder that holds `data.pkl`, even if it was zipped again beside other files, such as a README."""
+    if (root := find_root(archive, "data.pkl")) is not None:
+        return root
+    records = archive.records if archive else {}
+    folders = (name.removesuffix("data.pkl") for name in records if name.endswith("/data.pkl"))
+    roots = [folder for folder in folders if f"{folder}version" in records]
+    if len(roots) != 1 or any(name.endswith(SUFFIXES) for name in records if not name.startswith(roots[0])):
+        return None
+    return roots[0]
 
 
 class RecordFolder:
@@ -57,6 +69,7 @@ class TorchArchive:
     def __init__(self, probe: Probe, archive: Archive, root: str, format: str) -> None:
         self.probe, self.archive, self.root = probe, archive, root
         self.checkpoint = probe.new(format)
+        self.checkpoint.sources = [archive.source]
         self._pickles: dict[str, Document] = {}
         self._folders: dict[str, RecordFolder] = {}
         if len(set(map(str.lower, archive.records))) != len(archive.records):
@@ -69,8 +82,11 @@ class TorchArchive:
     def read(self, name: str) -> bytes:
         return self.archive.read(self.root + name)
 
+    def _belongs(self, name: str) -> bool:
+        return name.startswith(self.root) and not is_litter(name)
+
     def names(self, keep: Callable[[str], bool]) -> list[str]:
-        inside = (name.removeprefix(self.root) for name in self.archive.records if not is_litter(name))
+        inside = (name.removeprefix(self.root) for name in self.archive.records if self._belongs(name))
         return [name for name in inside if keep(name)]
 
     def folder(self, prefix: str, suffix: str = "") -> RecordFolder:
@@ -83,8 +99,15 @@ class TorchArchive:
         source = self.archive.open_whole(full, limits.PICKLE_BYTES)
         document = self.probe.read_pickle(self.checkpoint, source, 0, folder.storages, window=source.size)
         self._pickles[full] = document
-        self.checkpoint.summed[name] = (self.archive.records[full].crc, functools.partial(self.archive.open, full))
+        self._note_crc(name)
         return document
+
+    def read_code(self, name: str) -> None:
+        self.checkpoint.code[name] = self.read(name)
+        self._note_crc(name)
+
+    def _note_crc(self, name: str) -> None:
+        self.checkpoint.summed[name] = self.archive.summed(self.root + name)
 
     def finish(self) -> Checkpoint:
         checkpoint = self.checkpoint
@@ -130,7 +153,7 @@ class TorchArchive:
             if name in members:
                 order += run
                 run = []
-            elif not is_litter(name):
+            elif self._belongs(name):
                 order.append(name)
         return order
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from array import array
 from typing import Any
 
 from ckptscope import sources
 from ckptscope.checkpoint import Checkpoint, Problem
-from ckptscope.errors import CkptscopeError, Unreadable, damaged
+from ckptscope.errors import AccessRefused, CkptscopeError, Unreadable, damaged
 from ckptscope.formats._probe import Probe
 from ckptscope.jobs import Job
 from ckptscope.parsing import parse_errors
@@ -19,6 +21,8 @@ from ckptscope.tensors import Chunk, Tensor
 
 ORDER = 2
 _METADATA = ".metadata"
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_OWN_FILE = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 
 
 class _RankFiles:
@@ -45,7 +49,7 @@ class _RankFiles:
                 self._checkpoint.size += self._sizes[name]
                 if not sources.is_url(self._folder):
                     self._checkpoint.files.append(sources.join(self._folder, name))
-            except Unreadable as error:
+            except (Unreadable, AccessRefused) as error:
                 self._sizes[name] = -1
                 self._report("missing-shard", name, f"Shard {name} cannot be read. {error}")
         if end > self._sizes[name]:
@@ -121,36 +125,59 @@ def _restore_lists(value: Any, leaves: set[int]) -> Any:
     return [restored[index] for index in range(len(restored))] if is_list else restored
 
 
-def read(probe: Probe) -> Checkpoint | None:
-    if probe.alone or not any(name == _METADATA or name.endswith(".distcp") for name in probe.folder or [probe.name]):
-        return None
-    folder = probe.location if probe.folder is not None else sources.parent(probe.location)
+def _open_metadata(folder: str, opened: str) -> dict[str, ByteSource]:
+    """The one `.metadata`, or each rank's own where they saved without collectives."""
+    listing = sources.list_folder(folder) or [opened]
+    of_ranks = [] if _METADATA in listing else list(filter(_RANK_METADATA.fullmatch, listing))
     try:
-        source = sources.open_source(sources.join(folder, _METADATA))
+        return {name: sources.open_source(sources.join(folder, name)) for name in of_ranks or [_METADATA]}
     except Unreadable:
         raise Unreadable(
             f"{sources.base_name(folder)} has no {_METADATA} file: the save did not finish, or a copy skipped hidden "
             "files. Copy it again, or use an earlier checkpoint.",
             "bad-index",
         ) from None
-    checkpoint = Checkpoint("distributed", folder, source)
-    checkpoint.files = [sources.join(folder, _METADATA)] if checkpoint.files else []
-    top = probe.read_pickle(checkpoint, source, window=1 << 20).root
-    if not isinstance(top, Instance) or "state_dict_metadata" not in top.attributes:
+
+
+def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {"state_dict_metadata": {}, "storage_data": {}, "planner_data": {}}
+    for part in parts:
+        merged["storage_data"] |= part["storage_data"]
+        merged["planner_data"] |= part.get("planner_data") or {}
+        for name, entry in part["state_dict_metadata"].items():
+            known = merged["state_dict_metadata"].setdefault(name, {**entry.attributes})
+            if "chunks" in known and len(parts) > 1:
+                # Every rank lists a tensor that is not split.
+                chunks = [*known["chunks"], *entry.attributes["chunks"]]
+                known["chunks"] = list(
+                    {tuple(array("q", chunk.attributes["offsets"])): chunk for chunk in chunks}.values()
+                )
+    return merged
+
+
+def read(probe: Probe) -> Checkpoint | None:
+    if probe.alone or not any(map(_OWN_FILE.fullmatch, probe.folder or [probe.name])):
         return None
-    metadata, files = top.attributes, _RankFiles(folder, checkpoint)
+    folder = probe.location if probe.folder is not None else sources.parent(probe.location)
+    found = _open_metadata(folder, probe.name)
+    checkpoint = Checkpoint("distributed", folder, next(iter(found.values())))
+    checkpoint.files = [sources.join(folder, name) for name in found] if checkpoint.files else []
+    tops = [probe.read_pickle(checkpoint, source, window=1 << 20).root for source in found.values()]
+    if not all(isinstance(top, Instance) and "state_dict_metadata" in top.attributes for top in tops):
+        return None
+    metadata, files = _merged([top.attributes for top in tops]), _RankFiles(folder, checkpoint)
     locations, root, leaves = _locations(metadata), dict[Any, Any](), set()
     for name, entry in metadata["state_dict_metadata"].items():
         probe.job.check()
-        if "chunks" in entry.attributes:
-            value = _tensor(name, entry.attributes, locations, files)
+        if "chunks" in entry:
+            value = _tensor(name, entry, locations, files)
         elif (place := locations.get((name, None))) and files.has(place[0], place[1] + place[2]):
             checkpoint.members[name] = files.read(*place)
             value = checkpoint.members[name].root
         else:
             continue
         leaves.add(id(value))
-        _insert(root, (metadata.get("planner_data") or {}).get(name, (name,)), value)
+        _insert(root, metadata["planner_data"].get(name, (name,)), value)
     checkpoint.root = _restore_lists(root, leaves)
     checkpoint.no_remap = (
         "A distributed checkpoint records no devices, so there is nothing to remap. "

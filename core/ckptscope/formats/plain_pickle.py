@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint import Checkpoint, Editor, Problem
 from ckptscope.errors import Unreadable
-from ckptscope.formats._probe import Probe, is_legacy
+from ckptscope.formats._probe import Probe, is_legacy, is_pickle
 from ckptscope.sources import Window
 
 if TYPE_CHECKING:
     from ckptscope.sinks import Sink
 
 ORDER = 90
-_START = re.compile(
-    rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\1]|\((I-?\d+\n|V.*\np0\n|X.\0\0\0|K[\0-\x1f])|\(*c[\w.]+\n[\w.]+\n"
-)
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    if not _START.match(probe.head) or b"joblib.numpy_pickle" in probe.head:
+    if not is_pickle(probe.head) or b"joblib.numpy_pickle" in probe.head:
         return None
     checkpoint, source, end = probe.new("pickle"), probe.source, 0
     # A file may hold several dumps in a row.
-    while _START.match(source.peek(end, 256)):
+    while is_pickle(source.peek(end, 1024)):
         if is_legacy(source.peek(end, 32)):
             raise Unreadable(
                 f"{probe.name} is a pickle followed by a torch.save, at byte {end:,}; cut it there, "

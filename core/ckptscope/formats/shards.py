@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptscope import limits, sources
 from ckptscope.checkpoint import Checkpoint, Problem
-from ckptscope.errors import Unreadable, damaged
+from ckptscope.errors import AccessRefused, Unreadable, damaged
 from ckptscope.formats._probe import Probe
 from ckptscope.parsing import parse_errors
 from ckptscope.pickles.records import Ordered
@@ -18,7 +18,10 @@ from ckptscope.text import counted, listed
 
 ORDER = 1
 _NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})(\..+)")
-_UNSHARDED = ("model.safetensors", "pytorch_model.bin")
+_UNSHARDED = (
+    *("model.safetensors", "pytorch_model.bin"),
+    *(f"{stem}.{suffix}" for stem in ("diffusion_pytorch_model", "adapter_model") for suffix in ("safetensors", "bin")),
+)
 _INDEX = ".index.json"
 # A variant, such as fp16, is named after `index`.
 _is_index = re.compile(r"\.index(\.\w+)?\.json$").search
@@ -32,19 +35,29 @@ def _weight_map(source: ByteSource) -> dict[str, str] | None:
     except (ValueError, RecursionError) as error:
         raise damaged(f"the shard index is not valid JSON: {error}") from None
     found = index.get("weight_map") if isinstance(index, dict) else None
-    return found if isinstance(found, dict) and all(isinstance(file, str) for file in found.values()) else None
+    if not isinstance(found, dict) or not all(isinstance(file, str) for file in found.values()):
+        return None
+    return {name: file.removeprefix("./") for name, file in found.items()}
+
+
+def _likely_indices(shard: str) -> list[str]:
+    """For a server, which may not list its folders. A variant is named before or after the numbers."""
+    if not (numbered := _NUMBERED.fullmatch(shard)):
+        return []
+    whole = numbered[1] + numbered[3]
+    variant = re.fullmatch(r"(.+)\.(\w+)(\.\w+)", whole)
+    return [whole + _INDEX, *([f"{variant[1]}{variant[3]}.index.{variant[2]}.json"] if variant else [])]
 
 
 def _index_of_shard(probe: Probe, folder: str) -> tuple[str, dict[str, str]] | None:
     if sources.is_url(folder):
-        numbered = _NUMBERED.fullmatch(probe.name)
-        names = [numbered[1] + numbered[3] + _INDEX] if numbered else []
+        names = _likely_indices(probe.name)
     else:
         names = [name for name in sources.list_folder(folder) or () if _is_index(name)]
     for name in names:
         try:
             weight_map = _weight_map(sources.open_source(sources.join(folder, name)))
-        except Unreadable:
+        except (Unreadable, AccessRefused):
             continue
         if weight_map and probe.name in weight_map.values():
             return name, weight_map
@@ -61,7 +74,7 @@ def _locate(probe: Probe) -> tuple[str, str, dict[str, str]] | None:
         name, source = probe.name, probe.source
     else:
         indices = sorted((n for n in probe.folder if _is_index(n)), key=lambda n: ("safetensors" not in n, len(n)))
-        if not indices or (_UNSHARDED[0] in probe.folder and "safetensors" not in indices[0]):
+        if not indices or _UNSHARDED[0] in probe.folder:
             return None
         folder, name = probe.location, indices[0]
         source = sources.open_source(sources.join(folder, name))
@@ -74,7 +87,7 @@ def _add_shard(probe: Probe, checkpoint: Checkpoint, location: str, file: str, e
     try:
         with parse_errors():
             shard = probe.open_inner(sources.open_source(location), location)
-    except Unreadable as error:
+    except (Unreadable, AccessRefused) as error:
         message = f"Shard {file}, which holds {counted(len(expected), 'tensor')}, cannot be read. {error}"
         checkpoint.problems.append(Problem("missing-shard", message, file))
         return
@@ -99,6 +112,13 @@ def _add_shard(probe: Probe, checkpoint: Checkpoint, location: str, file: str, e
             checkpoint.root[name] = value
 
 
+def _open_unsharded(probe: Probe, name: str) -> Checkpoint:
+    location = sources.join(probe.location, name)
+    checkpoint = probe.open_inner(sources.open_source(location), location)
+    checkpoint.companions = {n: sources.join(probe.location, n) for n in probe.folder or () if n.endswith(".json")}
+    return checkpoint
+
+
 def read(probe: Probe) -> Checkpoint | None:
     if probe.alone:
         return None
@@ -113,11 +133,11 @@ def read(probe: Probe) -> Checkpoint | None:
         return lone
     if found is None:
         single = next((name for name in _UNSHARDED if name in (probe.folder or ())), None)
-        location = sources.join(probe.location, single or "")
-        return probe.open_inner(sources.open_source(location), location) if single else None
+        return _open_unsharded(probe, single) if single else None
     folder, index_name, weight_map = found
     checkpoint = Checkpoint("shards", folder, probe.source)
     checkpoint.root, checkpoint.size, checkpoint.no_mmap, checkpoint.files = Ordered(), 0, "", []
+    checkpoint.opened_as = sources.join(folder, index_name)
     by_file: dict[str, list[str]] = {}
     for name, file in weight_map.items():
         by_file.setdefault(file, []).append(name)

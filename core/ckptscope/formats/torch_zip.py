@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.formats._probe import Probe
-from ckptscope.formats._torch_archive import TorchArchive, find_root
+from ckptscope.formats._torch_archive import TorchArchive, pickle_root
 
 ORDER = 50
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    root = find_root(probe.archive, "data.pkl")
+    root = pickle_root(probe.archive)
     if root is None or probe.archive is None:
         return None
     archive = TorchArchive(probe, probe.archive, root, "zip")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.formats._members import adopt, open_member
 from ckptscope.formats._probe import Probe
-from ckptscope.formats._torch_archive import TorchArchive, find_root
+from ckptscope.formats._torch_archive import TorchArchive, pickle_root
 
 ORDER = 40
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    root = find_root(probe.archive, "data.pkl")
+    root = pickle_root(probe.archive)
     if root is None or probe.archive is None or root + "constants.pkl" not in probe.archive.records:
         return None
     mobile = root + "bytecode.pkl" in probe.archive.records
@@ -25,7 +25,7 @@ def read(probe: Probe) -> Checkpoint | None:
         elif stem == "constants" and document.root:
             checkpoint.extras["CONSTANTS"] = document.root
     for name in archive.names(lambda name: name.startswith("code/") and name.endswith(".py")):
-        checkpoint.code[name] = archive.read(name)
+        archive.read_code(name)
     for name in archive.names(lambda name: name.startswith("extra/")):
         if member := open_member(probe, probe.archive.open(root + name)):
             adopt(checkpoint, name, member)

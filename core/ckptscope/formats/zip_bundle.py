@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint import Checkpoint, Editor
-from ckptscope.formats._members import NO_DIRECTORY, bundled, open_member, unwrapped
+from ckptscope.formats._members import NO_DIRECTORY, bundled, may_hide_devices, open_member, unwrapped
 from ckptscope.formats._probe import Probe
 from ckptscope.zips.reader import is_litter, read_stamps
 
@@ -42,7 +42,9 @@ def read(probe: Probe) -> Checkpoint | None:
 
     checkpoint = bundled(probe, members)
     checkpoint.rewrite = rewrite
-    checkpoint.out_of_reach += [name for name in names if name.endswith((".gz", ".bz2", ".xz", ".zst"))]
+    checkpoint.out_of_reach += [name for name in names if name not in members and may_hide_devices(archive.open(name))]
+    # A zip has CRCs of its own, which a remap keeps.
+    checkpoint.summed = {name: archive.summed(name) for name in members if members[name].format in ("legacy", "pickle")}
     if not archive.complete:
         checkpoint.problems.append(NO_DIRECTORY)
     return checkpoint

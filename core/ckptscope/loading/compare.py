@@ -36,12 +36,12 @@ def compare(checkpoint: Checkpoint, options: LoadOptions, job: Job) -> Compariso
     """Cancelling keeps what was measured so far."""
     if not checkpoint.files:
         raise CkptscopeError("Loads are measured on a local file; save a copy here first, with remap or export.")
-    plan, runs = LoadPlan(checkpoint, options), []
+    plan, runs = LoadPlan(checkpoint, options, job), []
     for position, candidate in enumerate(plan.candidates):
         runs.append(_repeated(plan, candidate, position, job))
         job.emit(RunUpdate(position, runs[-1], restarted=True))
     device, size, usual = plan.setting.device, distinct_bytes(plan.weights), usual_fingerprint(runs)
-    best = recommend(runs, device, size)
+    best = recommend(runs, device, size, model_seen=bool(options.model))
     odd = [run.strategy for run in runs if run.fingerprint not in ("", usual)]
     notes = [f"{run.strategy}: {flaw}" for run in runs for flaw in flaws(run)]
     if odd:
@@ -55,7 +55,7 @@ def compare(checkpoint: Checkpoint, options: LoadOptions, job: Job) -> Compariso
         weights=plan.setting.select,
         weights_bytes=size,
         runs=tuple(runs),
-        verdict=verdict(runs, best, device),
+        verdict=verdict(runs, best, device, size),
         recommended=best.strategy if best else None,
         same_weights=not odd if usual else None,
         skipped=plan.skipped,

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.index import NamedTensor, dotted
 from ckptscope.contents.refusals import UNPICKLED, is_refused
-from ckptscope.contents.weights import Selection, is_model, loadable, select, weights_name, wrapper_prefix
+from ckptscope.contents.weights import OPAQUE_KEY, Selection, is_model, loadable, select, weights_name, wrapper_prefix
 from ckptscope.devices import parse_target
 from ckptscope.errors import CkptscopeError, UsageError
+from ckptscope.jobs import Job
 from ckptscope.loading.results import LoadOptions, Run
+from ckptscope.loading.worker_process import inspect_model
 from ckptscope.model_spec import parse_spec
 from ckptscope.pickles.records import Instance
 from ckptscope.saving.results import require_whole
 from ckptscope.steps import MAP_STYLES, Effect, NotApplicable, Setting, Step
 from ckptscope.strategies import all_strategies, strategy
 from ckptscope.tensors import Tensor
-from ckptscope.text import printable
+from ckptscope.text import counted, printable
 
 # Of strategies that come to the same thing, this one's name is the most familiar.
 _FAMILIAR = "cpu-then-move"
@@ -51,7 +54,7 @@ class Candidate(NamedTuple):
         return self.assigns and any(Effect("load", "cpu", mapped=True) in step.effects for step in self.steps)
 
 
-def _pick_lines(selection: Selection, prefix: str, trusted: bool, own_model: bool) -> str:
+def _pick_lines(selection: Selection, prefix: str, trusted: bool) -> str:
     expression = "state"
     for parent, key in selection.trail:
         if not isinstance(key, (str, int, float, bytes)):
@@ -63,9 +66,7 @@ def _pick_lines(selection: Selection, prefix: str, trusted: bool, own_model: boo
         expression += ".state_dict()"
     lines = [] if expression == "state" else [f"state = {expression}"]
     is_flat = isinstance(value, dict) and all(
-        isinstance(key, str)
-        and (isinstance(item, Tensor) or (own_model and ("_extra_state" in key or "_packed" in key)))
-        for key, item in value.items()
+        isinstance(key, str) and (isinstance(item, Tensor) or OPAQUE_KEY.search(key)) for key, item in value.items()
     )
     if not is_flat and not is_model(value):
         lines.append(_FLATTEN)
@@ -92,7 +93,7 @@ def _loader(checkpoint: Checkpoint, trust: bool) -> tuple[str, str]:
 
 
 class LoadPlan:
-    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, job: Job | None = None) -> None:
         if options.map_location not in MAP_STYLES:
             raise UsageError(f"map_location can be given as one of: {', '.join(MAP_STYLES)}.")
         if options.repeat < 1:
@@ -107,9 +108,22 @@ class LoadPlan:
         selection = select(checkpoint, name, enter_models=False)
         tensors = selection.tensors()
         self.weights: list[NamedTensor] = loadable(tensors)
+        self._left_out = len(tensors) - len(self.weights)
         if not self.weights and not (loader == "jit" and checkpoint.tensors):
             raise CkptscopeError(f"There are no weights to load in {name or checkpoint.name}; select another subtree.")
-        wrapper = wrapper_prefix([key for key, _ in tensors])
+        keys = [key for key, _ in tensors]
+        wrapper = wrapper_prefix(keys)
+        built = self._inspect_model(job or Job()) if wrapper or loader == "safetensors" else None
+        if built and not built["shapes"].keys().isdisjoint(keys):
+            wrapper = ""  # The model is wrapped in the same way.
+        saved = {key.removeprefix(wrapper) for key in keys}
+        # safetensors keeps one name of each tie.
+        self.unsaved_ties = (
+            [names for names in built["ties"] if 0 < len(saved.intersection(names)) < len(names)] if built else []
+        )
+        has_opaque = isinstance(selection.value, dict) and any(
+            isinstance(k, str) and OPAQUE_KEY.search(k) for k in selection.value
+        )
         refused = loader == "torch" and is_refused(checkpoint)
         trusted = options.trust and checkpoint.format != "pickle"
         is_sharded = checkpoint.format == "shards"
@@ -125,13 +139,21 @@ class LoadPlan:
             trusted=trusted and loader == "torch",
             stand_ins=refused and not trusted,
             constructor=self.model.call if self.model else "YourModel()",
-            pick=_pick_lines(selection, selection.prefix + wrapper, trusted, bool(self.model)),
+            pick=_pick_lines(selection, selection.prefix + wrapper, trusted),
             select=name,
             prefix=dotted(name, wrapper),
-            strict=not is_sharded and len(self.weights) == len(tensors),
+            strict=not (is_sharded or self.unsaved_ties or (not self.model and (self._left_out or has_opaque))),
         )
         self.skipped: dict[str, str] = {}
         self.candidates = [self.candidate(chosen) for chosen in options.strategies] or self._distinct()
+
+    def _inspect_model(self, job: Job) -> dict[str, Any] | None:
+        """None also for a model that cannot be built on meta: a run will say what is wrong with it."""
+        if self.model:
+            with contextlib.suppress(CkptscopeError):
+                return inspect_model(self.model, self.options.python, job)
+            job.check()
+        return None
 
     def candidate(self, name: str) -> Candidate:
         module = strategy(name)
@@ -144,7 +166,10 @@ class LoadPlan:
         """What the steps come to on this target. Moving to the CPU does nothing, and a drop sets no peak."""
         on_cpu = set(self.setting.saved_devices) <= {"cpu"}
         effects = (e._replace(place="cpu") if e.place == "saved" and on_cpu else e for s in steps for e in s.effects)
-        return tuple(e for e in effects if e.action != "drop" and e != Effect("move", "cpu"))
+        idle = [Effect("move", "cpu")]
+        if self.setting.loader == "jit" and Effect("load", self.setting.device) in steps[0].effects:
+            idle.append(Effect("move", self.setting.device))
+        return tuple(e for e in effects if e.action != "drop" and e not in idle)
 
     def _distinct(self) -> list[Candidate]:
         every, first = [self.candidate(name) for name in all_strategies()], dict[tuple[Effect, ...], str]()
@@ -160,11 +185,12 @@ class LoadPlan:
     def snippet(self, candidate: Candidate) -> str:
         """The steps' own lines, after what they need in order to run."""
         setting, body = self.setting, "\n".join(step.code for step in candidate.steps)
-        lines = ["import sys"] * bool(self.model) + ["import torch"]
+        uses_model = self.model if setting.loader != "jit" else None
+        lines = ["import sys"] * bool(uses_model) + ["import torch"]
         lines += ["import ckptscope"] * ("ckptscope.load(" in body)
         lines += ["from safetensors.torch import load_file"] * ("load_file(" in body)
-        if self.model:
-            lines += ["", *self.model.import_lines()]
+        if uses_model:
+            lines += ["", *uses_model.import_lines()]
         elif "YourModel(" in body:
             lines += ["", "# Your model goes here: replace YourModel() with the call that builds it."]
         lines.append("")
@@ -176,6 +202,8 @@ class LoadPlan:
                 "# torch.load refuses this file by default. First make a copy that it accepts:",
                 f"#   {printable(command)}",
             ]
+        if Effect("build", "meta") in candidate.steps[0].effects:
+            lines.append("# assign=True splits tied parameters, and tensors that are never saved stay on meta.")
         if candidate.file_backed:
             lines.append(
                 "# The model will stay mapped to this file. Saving over the file destroys both: use another name."
@@ -193,6 +221,13 @@ class LoadPlan:
         notes = []
         if self.setting.stand_ins:
             notes.append("weights_only refuses this file, so its classes were replaced by inert stand-ins.")
-        if not self.model and self.setting.loader != "jit":
+        if self.setting.loader == "jit":
+            if self.model or self.options.select:
+                notes.append("A TorchScript file is its own model, so the chosen model and weights were not used.")
+        elif not self.model:
             notes.append("The model is built from the file's own names and shapes.")
+        if self._left_out:
+            notes.append(
+                f"The size of the weights leaves out {counted(self._left_out, 'quantized or special tensor')}."
+            )
         return tuple(notes)

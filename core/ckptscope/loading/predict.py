@@ -33,7 +33,7 @@ class _Sizes:
         self.file = list({s: None for _, tensor in checkpoint.tensors for s in tensor.storages})
         shards = [shard.storages for shard in checkpoint.members.values()] if plan.setting.shards else []
         self.largest_shard = max(shards, key=_total, default=None)
-        self.ties = tuple(map(tuple, ties(plan.weights)))
+        self.ties = tuple(map(tuple, ties(plan.weights) + plan.unsaved_ties))
         # torch sends a legacy storage to the device empty, and then again filled.
         self.staging_copies = 2 if checkpoint.format in ("legacy", "pickle") else 1
 
@@ -49,8 +49,10 @@ class _Simulation:
         self.held: dict[tuple[str, str], list[int]] = {}
         self.model_on: str | None = None
         self.state_on: str | None = None
-        self.peak_host = self.peak_allocated = self.peak_reserved = 0
+        self.peak_reserved = 0
         self.read = self.to_device = self.to_host = self.touched = 0
+        # The private, mapped and allocated peaks of the current step.
+        self.in_step = (0, 0, 0)
         self.loaded: list[tuple[Storage, str, str]] = []
 
     def total(self, kind: str) -> int:
@@ -59,10 +61,10 @@ class _Simulation:
     def allocated_and_reserved(self) -> tuple[int, int]:
         return device_usage(size for (_, where), sizes in self.held.items() if where == "device" for size in sizes)
 
-    def _note_peaks(self, staging: int = 0) -> None:
+    def _note_peaks(self, staging: int = 0, mapped: int = 0) -> None:
         allocated, reserved = self.allocated_and_reserved()
-        self.peak_host = max(self.peak_host, self.total("private") + staging)
-        self.peak_allocated = max(self.peak_allocated, allocated)
+        now = self.total("private") + staging, self.touched + mapped, allocated
+        self.in_step = max(self.in_step[0], now[0]), max(self.in_step[1], now[1]), max(self.in_step[2], now[2])
         self.peak_reserved = max(self.peak_reserved, reserved)
 
     def _hold(self, owner: str, storages: list[tuple[Storage, str, str]]) -> None:
@@ -91,7 +93,10 @@ class _Simulation:
         self.read += sum(sent) if effect.mapped else _total(sizes.file)
         at_once = set(sizes.file if assigns or sizes.largest_shard is None else sizes.largest_shard)
         self._hold("state", [row for row in everything if row[0] in at_once])
-        self._note_peaks(0 if effect.mapped else max(sent, default=0) * sizes.staging_copies)
+        if effect.mapped:
+            self._note_peaks(mapped=sum(sent))
+        else:
+            self._note_peaks(staging=max(sent, default=0) * sizes.staging_copies)
         self.loaded = [row for row in everything if row[0] in sizes.picked]
         self._hold("state", [row for row in self.loaded if row[0] in at_once])
         places = {place for _, _, place in self.loaded}
@@ -137,6 +142,7 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: _Sizes) -> Run:
     assigns = candidate.assigns
     for number, step in enumerate([*candidate.steps, READ_WEIGHTS]):
         simulation.read = simulation.to_device = simulation.to_host = 0
+        simulation.in_step = (0, 0, 0)
         for effect in step.effects:
             simulation.apply(effect, assigns)
         if step is READ_WEIGHTS:
@@ -146,12 +152,14 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: _Sizes) -> Run:
         moved = simulation.read, simulation.to_device, simulation.to_host
         places = simulation.state_on, simulation.model_on
         steps.append(StepResult(step.name, step.code, number, 1, *places, *moved, *memory, None, *device, None))
+        if any(peak > end for peak, end in zip(simulation.in_step, (*memory, device[0]), strict=True)):
+            samples.append(Sample(number + 0.5, *simulation.in_step, simulation.peak_reserved))
         samples.append(Sample(number + 1, *memory, *device))
     return replace(
         plan.new_run(candidate, "done"),
-        peak_host_bytes=simulation.peak_host,
-        peak_mapped_bytes=max(step.mapped_bytes or 0 for step in steps),
-        peak_device_bytes=simulation.peak_allocated,
+        peak_host_bytes=max(sample.private for sample in samples),
+        peak_mapped_bytes=max(sample.mapped or 0 for sample in samples),
+        peak_device_bytes=max(sample.allocated or 0 for sample in samples),
         peak_reserved_bytes=simulation.peak_reserved,
         host_to_device_bytes=sum(step.host_to_device_bytes for step in steps),
         device_to_host_bytes=sum(step.device_to_host_bytes for step in steps),
@@ -186,16 +194,20 @@ def _with_fit(run: Run, device: str, host_free: int, device_free: int | None) ->
 
 def predict(checkpoint: Checkpoint, options: LoadOptions, machine: Callable[[], Machine], job: Job) -> Comparison:
     """`machine` is called only to learn the size of a GPU that `options` does not give."""
-    plan = LoadPlan(checkpoint, options)
+    plan = LoadPlan(checkpoint, options, job)
     device, sizes, runs = plan.setting.device, _Sizes(plan), []
     host_free, device_free = free_host_memory(), options.gpu_memory
     if device_free is None and device != "cpu" and (present := machine().find(device)):
         device_free = present.free
     for candidate in plan.candidates:
         job.check()
-        runs.append(_with_fit(_predict_run(plan, candidate, sizes), device, host_free, device_free))
+        run = _predict_run(plan, candidate, sizes)
+        # An Apple GPU's memory is the host's.
+        taken = run.peak_host_bytes or 0 if device == "mps" else 0
+        runs.append(_with_fit(run, device, host_free, device_free and max(0, device_free - taken)))
     size = distinct_bytes(plan.weights)
-    best = recommend(runs, device, size)
+    best = recommend(runs, device, size, model_seen=False)
+    unsized = " Give the GPU's size to see what fits." if device_free is None and device != "cpu" else ""
     notes = [f"{run.strategy}: {flaw}" for run in runs for flaw in flaws(run)]
     if device != "cpu":
         notes.append("The GPU's context, often several hundred MiB on both the GPU and the host, is not included.")
@@ -205,9 +217,9 @@ def predict(checkpoint: Checkpoint, options: LoadOptions, machine: Callable[[], 
         weights=plan.setting.select,
         weights_bytes=size,
         runs=tuple(runs),
-        verdict=f"Predicted, not measured. {verdict(runs, best, device)}",
+        verdict=f"Predicted, not measured. {verdict(runs, best, device, size)}{unsized}",
         recommended=best.strategy if best else None,
         skipped=plan.skipped,
-        notes=tuple(notes),
+        notes=(*notes, *plan.notes()),
         predicted=True,
     )

@@ -10,7 +10,8 @@ from ckptscope.text import format_bytes, format_seconds, listed
 
 # Peaks closer than this share of the weights count as equal, and time decides.
 _SAME_PEAK = 0.15
-_NOISE_BYTES = 8 << 20
+# Sampling noise, or a loader's few staging buffers.
+_SAME_HOST_BYTES = 24 << 20
 
 
 def flaws(run: Run) -> list[str]:
@@ -35,21 +36,42 @@ def usual_fingerprint(runs: Sequence[Run]) -> str:
     return counts.most_common(1)[0][0] if counts else ""
 
 
-def recommend(runs: Sequence[Run], device: str, weights_bytes: int) -> Run | None:
-    """Of the sound runs that end on the target: least device memory, then least host memory, then fastest."""
-    usual = usual_fingerprint(runs)
-    pool = [
-        run
-        for run in runs
-        if run.status == "done" and run.model_device == device and run.fingerprint == usual
-        if not flaws(run) and run.fits is not False
-    ]
-    sampling_noise = _NOISE_BYTES * any(run.seconds is not None for run in pool)
-    for figure, noise in (("peak_device_bytes", 0), ("peak_host_bytes", sampling_noise)):
+def _leanest(pool: list[Run], weights_bytes: int) -> list[Run]:
+    """Those with the least device memory, and of them those with the least host memory."""
+    for figure, noise in (("peak_device_bytes", 0), ("peak_host_bytes", _SAME_HOST_BYTES)):
         margin = max(_SAME_PEAK * weights_bytes, noise)
         least = min((getattr(run, figure) or 0 for run in pool), default=0)
         pool = [run for run in pool if (getattr(run, figure) or 0) <= least + margin]
-    return min(pool, key=lambda run: (run.seconds or 0, run.peak_host_bytes or 0), default=None)
+    return pool
+
+
+def _on_target(runs: Sequence[Run], device: str) -> list[Run]:
+    return [run for run in runs if run.status == "done" and run.model_device == device and run.fits is not False]
+
+
+def recommend(runs: Sequence[Run], device: str, weights_bytes: int, model_seen: bool) -> Run | None:
+    """The fastest of the leanest sound runs. Only the user's own model can show that `assign=True` is sound."""
+    usual = usual_fingerprint(runs)
+    sound = [run for run in _on_target(runs, device) if run.fingerprint == usual and not flaws(run)]
+    return min(
+        _leanest(sound, weights_bytes),
+        key=lambda run: (run.assigns and not model_seen, run.seconds or 0, run.peak_host_bytes or 0),
+        default=None,
+    )
+
+
+def _passed_over(runs: Sequence[Run], best: Run, device: str, weights_bytes: int) -> str:
+    """Why a run that looks better in the table is not the one."""
+    leanest = _leanest(_on_target(runs, device), weights_bytes)
+    for run in leanest if best not in leanest else ():
+        reasons = {
+            "splits tied parameters": run.split_ties,
+            "leaves tensors on meta": run.left_on_meta,
+            "stays mapped to the file": run.file_backed,
+        }
+        if reason := next((text for text, holds in reasons.items() if holds), None):
+            return f"; {run.strategy} needs less, but {reason}"
+    return ""
 
 
 def _cost(run: Run, device: str) -> str:
@@ -58,7 +80,7 @@ def _cost(run: Run, device: str) -> str:
     return cost if run.seconds is None else f"{format_seconds(run.seconds)}, peaking at {cost}"
 
 
-def verdict(runs: Sequence[Run], best: Run | None, device: str) -> str:
+def verdict(runs: Sequence[Run], best: Run | None, device: str, weights_bytes: int) -> str:
     stranded = next(
         (r for r in runs if r.strategy == "map-only" and r.status == "done" and r.model_device != device), None
     )
@@ -81,8 +103,9 @@ def verdict(runs: Sequence[Run], best: Run | None, device: str) -> str:
             return (
                 f"No strategy fits the model on {device}; use a larger device, or cast the weights to a smaller dtype."
             )
-        return f"No strategy put a sound model on {device}; select a run to see why."
+        return f"No strategy put a sound model on {device}; each run says why."
     if len(runs) == 1:
         return f"{best.strategy} puts the model on {device}: {_cost(best, device)}."
     warning = f"; map_location alone leaves the model on {stranded.model_device}" if stranded else ""
+    warning = warning or _passed_over(runs, best, device, weights_bytes)
     return f"Use {best.strategy}: {_cost(best, device)}{warning}."

@@ -18,6 +18,7 @@ import ckptscope
 from ckptscope import system
 from ckptscope.errors import CkptscopeError, reason
 from ckptscope.jobs import Job
+from ckptscope.model_spec import ModelSpec
 
 _ENTRY = os.path.join(os.path.dirname(ckptscope.__file__), "worker", "start.py")
 _ENDED = {"kind": "ended"}
@@ -115,3 +116,9 @@ def ask_worker(python: str | None, request: dict[str, Any], job: Job) -> dict[st
         if message["kind"] == "result":
             return message
         raise CkptscopeError(message["message"] if message["kind"] == "error" else worker.ending()[1])
+
+
+def inspect_model(spec: ModelSpec, python: str | None, job: Job) -> dict[str, Any]:
+    """What a worker saw when it built the user's model on meta."""
+    job.begin("Building the model")
+    return ask_worker(python, {"job": "model", "model": spec}, job)

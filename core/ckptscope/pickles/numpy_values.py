@@ -48,12 +48,14 @@ class NumpyValue(NamedTuple):
         return _NUMERIC[self.code][0] if self.code in _NUMERIC else None
 
     def items(self) -> list[Any] | None:
-        """Python values in storage order. None for dtypes that have none, such as dates and records."""
+        """Python values in storage order. A date counts its unit. None for dtypes that have none, such as records."""
         if isinstance(self.data, list):
             return self.data
         if self.code in _NUMERIC:
             rows = struct.iter_unpack(self.order + _NUMERIC[self.code][1], self.data)
             return [complex(*row) if len(row) == 2 else row[0] for row in rows]
+        if self.code in ("M8", "m8") and not len(self.data) % 8:
+            return [count for (count,) in struct.iter_unpack(f"{self.order}q", self.data)]
         count = math.prod(self.shape)
         if self.code[:1] not in ("U", "S") or count > len(self.data):
             return None

@@ -72,6 +72,10 @@ def _inherit(temporary: str | int, old: os.stat_result) -> None:
         os.chmod(temporary, stat.S_IMODE(old.st_mode))
 
 
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _name_without_replacing(temporary: str, path: str) -> None:
     try:
         os.link(temporary, path)
@@ -107,6 +111,10 @@ def atomic_file(path: str, size: int, force: bool, job: Job) -> Iterator[Pending
             finally:
                 os.close(fd)
             if force:
+                if old and os.path.exists(path) and _version(os.stat(path)) != _version(old):
+                    raise CkptscopeError(
+                        f"Something else wrote {shown} meanwhile, so it was kept; choose another name."
+                    )
                 os.replace(temporary, path)
             else:
                 _name_without_replacing(temporary, path)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.contents.entries import describe, entries, is_path, is_script_module, label, path_text
+from ckptscope.contents.entries import describe, entries, is_path, is_script_module, key_once_loaded, label, path_text
 from ckptscope.contents.index import NamedTensor, dotted
-from ckptscope.contents.weights import is_model, is_optimizer, state_dict, tensors_in
+from ckptscope.contents.roles import is_optimizer, optimizer_state
+from ckptscope.contents.weights import is_model, state_dict, tensors_in
 from ckptscope.devices import index_of, kind_of
 from ckptscope.jobs import Job
 from ckptscope.pickles import numpy_values
@@ -16,6 +17,7 @@ from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.pickles.records import Device, Global, Instance, Ordered, Size
 from ckptscope.pickles.weights_only import is_allowed
 from ckptscope.saving.placement import Placement
+from ckptscope.saving.plain_values import nested, plain_form
 from ckptscope.saving.remap import Retagger
 from ckptscope.saving.repairs import Repairs
 from ckptscope.saving.results import Remarks
@@ -61,6 +63,8 @@ class Converter:
         self.state_dicts: list[tuple[str, dict[Any, Any]]] = []
         # Tensors that a cast must leave alone: the parts of others, and what were NumPy arrays.
         self.auxiliary: set[Tensor] = set()
+        # Those of the source, and of the copy as it is made.
+        self.optimizer_state = optimizer_state(checkpoint.index) if repairs.dtype else set()
 
     def _remember(self, original: Any, copy: Any) -> Any:
         self._copies[id(original)] = original, copy
@@ -127,13 +131,15 @@ class Converter:
 
     def _dict(self, original: Any, items: Any, copy: dict[Any, Any], name: str) -> dict[Any, Any]:
         self._remember(original, copy)
+        loaded_keys: set[Any] = set()
         for position, (key, item) in enumerate(items):
             text = label(key, position)
             new_key = key if isinstance(key, _SIMPLE) else self._kept(key, dotted(name, text))
             try:
                 is_taken = new_key in copy
-                if isinstance(new_key, Device):
-                    is_taken = any(isinstance(other, Device) and other.text == new_key.text for other in copy)
+                if not isinstance(new_key, _SIMPLE):
+                    is_taken |= (loaded := key_once_loaded(new_key, lambda device: device.text)) in loaded_keys
+                    loaded_keys.add(loaded)
             except TypeError:
                 is_taken = True
             if is_taken:
@@ -157,6 +163,8 @@ class Converter:
             return self._dict(tensor, tensor.parts or entries(tensor) or (), {}, name)
         copy = self._remember(tensor, tensor.copy())
         self.tensors.append(NamedTensor(name, copy))
+        if tensor in self.optimizer_state:
+            self.optimizer_state.add(copy)
         if portable and tensor.subclass is not None and getattr(tensor.subclass, "path", "") != "torch.Tensor":
             self.changes.add("A tensor subclass became a plain tensor", name)
             copy.subclass = copy.state = None
@@ -211,14 +219,24 @@ class Converter:
         if items is None or (array.is_scalar and not items):
             self.changes.add("A NumPy value with no plain form became its raw bytes", name)
             return array.data
-        self.changes.add(
-            "A NumPy value became a plain one" if array.is_scalar else "A NumPy array became a flat list", name
-        )
-        return items[0] if array.is_scalar else self._list(value, enumerate(items), name)
+        if array.code in ("M8", "m8"):
+            self.changes.add("A NumPy date or duration became a count of its unit", name)
+        else:
+            self.changes.add(
+                "A NumPy value became a plain one" if array.is_scalar else "A NumPy array became a list", name
+            )
+        if array.is_scalar:
+            return items[0]
+        # Arrays of objects are pickled in row-major order, whatever their own.
+        rows = nested(items, array.shape, array.fortran and items is not array.data)
+        return self._list(value, enumerate(rows), name)
 
     def _plain(self, value: Instance, name: str) -> Any:
         if array := numpy_values.parse(value):
             return self._numpy(value, array, name)
+        if found := plain_form(value):
+            self.changes.add(f"Each {value.path} became {found[1]}", name)
+            return self.convert(found[0], name)
         if is_path(value):
             self.changes.add("A path became text", name)
             return path_text(value)
@@ -238,9 +256,6 @@ class Converter:
         ):
             self.changes.add(f"Each {value.path} became its value", name)
             return self.convert(value.args[0], name)
-        if not children and value.args and value.kwargs is None and value.path.startswith("datetime."):
-            self.changes.add(f"Each {value.path} became its pickled fields", name)
-            return self._kept(value.args, name)
         if not children and not value.path.startswith(("collections.", "argparse.")):
             self.changes.add(f"Each {value.path} became its name", name)
             return describe(value)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import replace
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.entries import entries, label
 from ckptscope.contents.index import Index, NamedTensor, dotted
+from ckptscope.contents.roles import is_step_count
 from ckptscope.contents.weights import is_model, select, state_dict, ties, weights_name
 from ckptscope.dtypes import CAST_TARGETS, ITEM_BYTES, is_floating
 from ckptscope.errors import CkptscopeError, UsageError
@@ -18,19 +18,26 @@ from ckptscope.parsing import collector_paused, parse_errors
 from ckptscope.pickles.records import Ordered
 from ckptscope.saving.atomic import atomic_file, local_destination
 from ckptscope.saving.conversion import DROPPED, Converter
-from ckptscope.saving.extracts import Extract, StoragePlan
-from ckptscope.saving.placement import Placement, is_step_count
+from ckptscope.saving.crcs import CrcWatch, failed_crcs
+from ckptscope.saving.extracts import StoragePlan
+from ckptscope.saving.placement import Placement
 from ckptscope.saving.renaming import dotted_prefix, rename_keys
 from ckptscope.saving.repairs import Repairs
-from ckptscope.saving.results import Remarks, SaveResult, require_whole, what_stays
+from ckptscope.saving.results import (
+    Remarks,
+    SaveResult,
+    require_whole,
+    spare_the_original,
+    warn_of_failed_records,
+    what_stays,
+)
 from ckptscope.saving.safetensors_writer import SafetensorsLayout
 from ckptscope.saving.torch_writer import TorchLayout
-from ckptscope.saving.verify import check_exported, failed_crcs
-from ckptscope.tensors import Storage, Tensor
+from ckptscope.saving.verify import check_exported
+from ckptscope.tensors import Piece, Tensor
 from ckptscope.text import counted, listed
 
 _PREVIEWED_NAMES = 200
-_OPTIMIZER_STATE = re.compile(r"(^|\.)state\.(\d+\.|.+\.exp_avg)")
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # Their pickles name classes that exist only inside the archive.
 _ALWAYS_PORTABLE = ("torchscript", "mobile", "package")
@@ -69,12 +76,12 @@ def _selected(checkpoint: Checkpoint, repairs: Repairs) -> Any:
 
 
 class _Export:
-    def __init__(self, checkpoint: Checkpoint, repairs: Repairs, damaged: set[Storage], job: Job) -> None:
+    def __init__(self, checkpoint: Checkpoint, repairs: Repairs, damaged: set[Piece], job: Job) -> None:
         self.checkpoint, self.repairs = checkpoint, repairs
         self.placement = Placement(checkpoint, repairs.to and str(repairs.to), rebuilding=True)
 
         def is_lost(tensor: Tensor) -> bool:
-            return tensor.missing or not damaged.isdisjoint(tensor.storages)
+            return tensor.missing or not damaged.isdisjoint(tensor.pieces)
 
         self.converter = Converter(checkpoint, repairs, self.placement, is_lost, job)
         self.changes = self.converter.changes
@@ -100,8 +107,11 @@ class _Export:
         if add and not repairs.select:
             weights = self.converter.copy_of(select(self.checkpoint, weights_name(self.checkpoint)).value) or weights
         stripped = added = 0
-        for _, state in state_dicts:
+        for name, state in state_dicts:
             matches = sum(isinstance(key, str) and key.startswith(strip) for key in state) if strip else 0
+            if matches and strip == "module." and "n_averaged" in state and state is not self.root:
+                self.changes.add("Not stripped, since an AveragedModel's keys have this prefix", name)
+                matches = 0
             if matches or (add and state is weights):
                 rename_keys(state, strip if matches else "", add if state is weights else "")
                 stripped, added = stripped + matches, added + len(state) * (state is weights)
@@ -116,12 +126,20 @@ class _Export:
     def new_dtype(self, named: NamedTensor) -> str:
         name, tensor = named
         target = self.repairs.dtype
-        exempt = tensor.recipe or tensor in self.converter.auxiliary or is_step_count(name, tensor)
+        of_optimizer = tensor in self.converter.optimizer_state
+        exempt = tensor in self.converter.auxiliary or (of_optimizer and is_step_count(name, tensor))
         if not target or target == tensor.dtype or not is_floating(tensor.dtype) or exempt:
             return tensor.dtype
-        if _OPTIMIZER_STATE.search(name) and ITEM_BYTES[target] < ITEM_BYTES[tensor.dtype]:
+        if of_optimizer and ITEM_BYTES[target] < ITEM_BYTES[tensor.dtype]:
             self.changes.add("Not cast, since an optimizer's small moments would become zero", name)
             return tensor.dtype
+        is_float8 = target.startswith("float8")
+        if tensor.recipe or (is_float8 and tensor.flags):
+            self.changes.add(f"Not cast, being a {tensor.kind if tensor.recipe else 'negated'} tensor", name)
+            return tensor.dtype
+        if is_float8 and tensor.requires_grad and not tensor.is_parameter:
+            self.changes.add("No longer requires a gradient, since torch cannot load that in float8", name)
+            tensor.requires_grad = False
         self.changes.add(f"Cast to {target}", name)
         return target
 
@@ -143,13 +161,11 @@ class _Export:
         return SafetensorsLayout(self.index.tensors, self.new_dtype, self.changes)
 
 
-def _refuse_hidden_damage(checkpoint: Checkpoint, extracts: list[Extract], as_safetensors: bool, job: Job) -> None:
-    """Where the copy will not carry the source's CRC, this is the last chance to hold the data against it."""
-    uncarried = {e.view.storage: e.name for e in extracts if e.view.storage and (as_safetensors or not e.crc)}
-    if damaged := failed_crcs(checkpoint, job, only=uncarried)[0]:
+def _refuse_hidden_damage(watch: CrcWatch, job: Job) -> None:
+    """Where the copy does not carry the source's CRC, this is the last chance to hold the data against it."""
+    if damaged := watch.failures(job):
         raise CkptscopeError(
-            f"The bytes of {listed([uncarried[storage] for storage in damaged])} do not match their CRC; "
-            "get a fresh copy, or keep the rest with --salvage."
+            f"The bytes of {listed(damaged)} do not match their CRC; get a fresh copy, or keep the rest with --salvage."
         )
 
 
@@ -180,14 +196,16 @@ def export(
     if repairs.salvage and not path:
         notes.add("CRCs are checked when saving, which may leave out more tensors")
     if path:
-        if not repairs.salvage:
-            _refuse_hidden_damage(checkpoint, layout.extracts, as_safetensors, job)
+        warn_of_failed_records(checkpoint, notes, job)
         with atomic_file(path, size, force, job) as pending:
             job.begin(f"Writing {os.path.basename(path)}", size)
-            layout.write(pending.sink, notes)
+            layout.write(pending.sink, notes, watch := CrcWatch())
             job.begin("Checking the copy")
+            checkpoint.check_unchanged()  # First, since a change also fails CRCs.
+            _refuse_hidden_damage(watch, job)
+            spare_the_original(checkpoint, path, notes)
             check_exported(pending.synced(), job)
-            checkpoint.check_unchanged()
+            checkpoint.check_unchanged(replacing=path)
             size = pending.sink.position
     return SaveResult(
         destination=path,

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from ckptscope.contents.index import NamedTensor
 from ckptscope.dtypes import ITEM_BYTES, VALUES_PER_BYTE
+from ckptscope.saving.crcs import CrcWatch
 from ckptscope.saving.placement import Placement
 from ckptscope.saving.results import Remarks
 from ckptscope.sinks import Sink
 from ckptscope.sources import ByteSource, Window
 from ckptscope.tensors import Storage, Tensor
+
+_MOST_INTERLEAVED, _OVERLAP_EFFORT = 64, 10_000
 
 
 class Extract(NamedTuple):
@@ -40,7 +44,10 @@ class Extract(NamedTuple):
         storage = self.view.storage
         return storage.crc if storage and self.nbytes == storage.nbytes and self.verbatim() else 0
 
-    def write(self, sink: Sink, notes: Remarks) -> None:
+    def write(self, sink: Sink, notes: Remarks, watch: CrcWatch) -> None:
+        self._replace(view=watch.watched(self.view, self.name))._write(sink, notes)
+
+    def _write(self, sink: Sink, notes: Remarks) -> None:
         if source := self.verbatim():
             sink.copy(source)
             return
@@ -59,21 +66,49 @@ class Extract(NamedTuple):
                     if self.dtype == "float8_e4m3fn":  # It has no Inf, so torch saturates.
                         block = narrowed.clip(-448, 448).astype(block.dtype)
                     if overflowed.any():
-                        notes.add(f"Overflow: some values are too large for {self.dtype}", self.name)
+                        notes.warn(f"Overflow: some values are too large for {self.dtype}", self.name)
             sink.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
 
 
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two views have an element in common. NumPy works that out from addresses alone."""
+    import numpy as np
+
+    start = np.empty(1, np.uint8)
+    whole = np.lib.stride_tricks.as_strided(start, (max(first.offset, second.offset) + 1,), (1,))
+    a, b = (np.lib.stride_tricks.as_strided(whole[t.offset :], t.shape, t.geometry.stride) for t in (first, second))
+    try:
+        return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True
+
+
+def _apart(group: list[NamedTensor], span: int) -> list[list[NamedTensor]]:
+    """Views that interleave without touching, such as two columns of a matrix, each with its equals."""
+    equals: dict[Hashable, list[NamedTensor]] = {}
+    for named in group:
+        equals.setdefault(named.tensor.identity, []).append(named)
+    views = [same[0].tensor for same in equals.values()]
+    if len(views) > _MOST_INTERLEAVED or sum(view.numel for view in views) >= span:
+        return [group]
+    return [group] if any(itertools.starmap(_overlap, itertools.combinations(views, 2))) else list(equals.values())
+
+
+def _extent(group: list[NamedTensor]) -> tuple[int, int]:
+    return min(t.offset for _, t in group), max(t.offset + t.geometry.span for _, t in group)
+
+
 def _clusters(tensors: list[NamedTensor]) -> list[tuple[int, int, list[NamedTensor]]]:
-    """Tensors whose ranges overlap, with the first and last element of each group."""
+    """Tensors that overlap, with the first and last element of each group."""
     found: list[tuple[int, int, list[NamedTensor]]] = []
     for named in sorted(tensors, key=lambda named: named.tensor.offset):
-        start, end = named.tensor.offset, named.tensor.offset + named.tensor.geometry.span
+        start, end = _extent([named])
         if found and start < found[-1][1]:
             found[-1][2].append(named)
             found[-1] = found[-1][0], max(end, found[-1][1]), found[-1][2]
         else:
             found.append((start, end, [named]))
-    return found
+    return [(*_extent(part), part) for start, end, group in found for part in _apart(group, end - start)]
 
 
 class StoragePlan:

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.entries import key_once_loaded
+from ckptscope.contents.index import Index
 from ckptscope.contents.places import named_devices
-from ckptscope.contents.weights import is_rng_state
-from ckptscope.devices import canonical, kind_of, parse_target
+from ckptscope.contents.roles import is_rng_state, is_step_count, optimizer_state
+from ckptscope.contents.script_code import packs_sequences, replace_code_literals
+from ckptscope.devices import canonical, is_accelerator, kind_of, parse_target
 from ckptscope.errors import CkptscopeError, UsageError
 from ckptscope.pickles.parallel import Parallel
 from ckptscope.pickles.records import Device
 from ckptscope.tensors import Storage, Tensor
 
-_STEP = re.compile(r"(^|\.)state\..+\.step$")
 _WITH_QUANTIZED = re.compile(r"(^|\.)(scale|zero_point)$|_packed_params")
 _NO_DOUBLES = "MPS has no float64"
 
 
-def is_step_count(name: str, tensor: Tensor) -> bool:
-    return tensor.numel == 1 and bool(_STEP.search(name))
-
-
-def _host_reason(name: str, tensor: Tensor, quantized: bool) -> str:
-    if tensor.dtype == "uint8" and is_rng_state(name, tensor):
-        return "RNG state can only be restored from a CPU tensor"
-    if is_step_count(name, tensor):
-        return "an optimizer's step count is read on the CPU at every step"
-    if quantized and _WITH_QUANTIZED.search(name):
-        return "it belongs with quantized weights, whose kernels exist only for the CPU"
-    return ""
+def _host_reasons(index: Index) -> Iterator[tuple[Tensor, str]]:
+    quantized = [name for name, tensor in index.tensors if tensor.kind == "quantized"]
+    # A convolution keeps its bias beside its weight: by name in a state dict, by position when pickled.
+    layers = {owner for owner, _, leaf in (n.rpartition(".") for n in quantized) if leaf == "weight" or leaf.isdigit()}
+    of_optimizers = optimizer_state(index)
+    for name, tensor in index.tensors:
+        if tensor.dtype == "uint8" and is_rng_state(name, tensor):
+            yield tensor, "RNG state can only be restored from a CPU tensor"
+        elif tensor in of_optimizers and is_step_count(name, tensor):
+            yield tensor, "an optimizer's step count is read on the CPU at every step"
+        elif quantized:
+            owner, _, leaf = name.rpartition(".")
+            is_bias = owner in layers and (leaf == "bias" or (leaf.isdigit() and owner.endswith("state")))
+            if is_bias or _WITH_QUANTIZED.search(name):
+                yield tensor, "it belongs with quantized weights, whose kernels exist only for the CPU"
 
 
 class Placement:
@@ -42,26 +48,26 @@ class Placement:
     def __init__(
         self, checkpoint: Checkpoint, to: str | None, mapping: Mapping[str, str] | None = None, rebuilding: bool = False
     ) -> None:
-        self._rebuilding = rebuilding
+        self._checkpoint, self._rebuilding = checkpoint, rebuilding
         self._to = None if to is None else parse_target(to)
         self._mapping = {old.strip().lower(): parse_target(new) for old, new in (mapping or {}).items()}
         self.targets = {*self._mapping.values(), *filter(None, [self._to])}
         self._reasons: dict[Storage, str] = {}
         if self._mapping:
             self._check_mapping(named_devices(checkpoint))
-        for name, keys in checkpoint.index.device_keys.items() if not rebuilding else ():
-            if len(set(map(self.value, keys))) < len(keys):
+        if self.targets - {"cpu"}:
+            self._reasons = {tensor.storage: why for tensor, why in _host_reasons(checkpoint.index) if tensor.storage}
+            for name, tensor in checkpoint.tensors:
+                if tensor.recipe and tensor.dtype == "float64" and self.target(tensor.device or "cpu") == "mps":
+                    raise CkptscopeError(f"{name} is a {tensor.kind} tensor, and {_NO_DOUBLES}; choose another device.")
+
+    def check_keys_stay_distinct(self) -> None:
+        for name, keys in self._checkpoint.index.device_keys.items():
+            if len({key_once_loaded(key, self.value) for key in keys}) < len(keys):
                 raise CkptscopeError(
                     f"{name or 'The file'} is keyed by device, and two keys would become one, losing an entry; "
                     "give each device its own target with --map, or export it."
                 )
-        if self.targets - {"cpu"}:
-            quantized = any(tensor.kind == "quantized" for _, tensor in checkpoint.tensors)
-            for name, tensor in checkpoint.tensors:
-                if tensor.storage and (why := _host_reason(name, tensor, quantized)):
-                    self._reasons[tensor.storage] = why
-                if tensor.recipe and tensor.dtype == "float64" and self.target(tensor.device or "cpu") == "mps":
-                    raise CkptscopeError(f"{name} is a {tensor.kind} tensor, and {_NO_DOUBLES}; choose another device.")
 
     def _check_mapping(self, present: list[str]) -> None:
         for old in self._mapping:
@@ -97,6 +103,17 @@ class Placement:
         target = self.target(device.text)
         # A generator's state fits one kind of device only.
         return device.text if device.of_generator and kind_of(target) != kind_of(device.text) else target
+
+    @functools.cached_property
+    def _traced_on_accelerator(self) -> bool:
+        return any(map(is_accelerator, named_devices(self._checkpoint)))
+
+    def keeps_moves_to_cpu(self, source: bytes) -> bool:
+        """Traced on the CPU, `x.cpu()` looks like `x.to(y.device)`; but packing needs its lengths there."""
+        return self._traced_on_accelerator or packs_sequences(source)
+
+    def code(self, source: bytes) -> bytes:
+        return replace_code_literals(source, self.target, self.keeps_moves_to_cpu(source))
 
     def parallel(self, wrapper: Parallel) -> list[str]:
         targets = list(dict.fromkeys(map(self.target, wrapper.devices)))

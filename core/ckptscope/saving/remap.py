@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptscope import sources
 from ckptscope.checkpoint import SUFFIXES, Checkpoint
-from ckptscope.contents.places import other_places, replace_code_literals
+from ckptscope.contents.places import other_places
+from ckptscope.contents.script_code import device_like_strings, moves_to_cpu
 from ckptscope.devices import TAGGABLE, kind_of
 from ckptscope.errors import CkptscopeError, Unreadable, UsageError
 from ckptscope.jobs import Job
@@ -18,7 +19,15 @@ from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.pickles.retag import retag
 from ckptscope.saving.atomic import atomic_file, atomic_folder, local_destination
 from ckptscope.saving.placement import Placement
-from ckptscope.saving.results import Move, Remarks, SaveResult, require_whole, what_stays
+from ckptscope.saving.results import (
+    Move,
+    Remarks,
+    SaveResult,
+    require_whole,
+    spare_the_original,
+    warn_of_failed_records,
+    what_stays,
+)
 from ckptscope.saving.verify import check_remapped
 from ckptscope.sinks import Sink
 from ckptscope.tensors import Storage
@@ -37,7 +46,7 @@ class Retagger:
         return self._placement.tag(storage)
 
     def code(self, source: bytes) -> bytes:
-        return replace_code_literals(source, self._placement.target)
+        return self._placement.code(source)
 
     def _moves(self, document: Document) -> bool:
         builder, placement = document.builder, self._placement
@@ -80,6 +89,19 @@ def _moves(checkpoint: Checkpoint, placement: Placement) -> tuple[Move, ...]:
     return tuple(Move(*route, storages[route], nbytes[route], places[route]) for route in sorted(storages | places))
 
 
+def _code_notes(source: bytes, placement: Placement) -> Iterator[str]:
+    if "cpu" in placement.targets and b"torch.cuda(" in source:
+        yield "The code calls .cuda(), which no remap can change; script the model again without it"
+    for text in device_like_strings(source):
+        if placement.target(text) != text:
+            yield f"Left as it is, being a string in the code: {text!r}"
+    if (target := placement.target("cpu")) != "cpu" and moves_to_cpu(source):
+        if placement.keeps_moves_to_cpu(source):
+            yield "The code's own moves to the CPU are kept"
+        else:
+            yield f"The code's moves to the CPU now go to {target}; trace on a GPU if they must stay"
+
+
 def _notes(checkpoint: Checkpoint, placement: Placement) -> Remarks:
     notes = Remarks()
     for name, text in checkpoint.index.device_like_strings:
@@ -97,9 +119,13 @@ def _notes(checkpoint: Checkpoint, placement: Placement) -> Remarks:
     if "cpu" in placement.targets:
         for name in checkpoint.index.capturable:
             notes.add("An optimizer has capturable=True; set it to False before a step on the CPU", name)
-        for name, source in checkpoint.code.items():
-            if b"torch.cuda(" in source:
-                notes.add("The code calls .cuda(), which no remap can change; script the model again without it", name)
+    for name, source in checkpoint.code.items():
+        for text in _code_notes(source, placement):
+            notes.add(text, name)
+    for name in checkpoint.companions if checkpoint.rewrite else ():
+        notes.add("Only the weights are saved; copy these beside them", name)
+    if checkpoint.format == "shards" and len(checkpoint.companions) == 1 and sources.is_url(checkpoint.location):
+        notes.add("Only the shards and their index are saved; download the config and tokenizer beside them")
     for part in (part for each in checkpoint.family() for part in each.out_of_reach):
         notes.add("Left as it is, and may still name a device", part)
     for problem in checkpoint.problems:
@@ -122,7 +148,7 @@ def _write(checkpoint: Checkpoint, placement: Placement, path: str, force: bool,
         checkpoint.rewrite(Retagger(checkpoint, placement, job), pending.sink)
         job.begin("Checking the copy")
         check_remapped(checkpoint, pending.synced(), placement, verify, job)
-        checkpoint.check_unchanged()
+        checkpoint.check_unchanged(replacing=path)
         return pending.sink.position
 
 
@@ -150,7 +176,7 @@ def _write_folder(
             with atomic_file(os.path.join(folder, name), source.size, False, job) as pending:
                 pending.sink.copy(source)
                 size += pending.synced().size
-        checkpoint.check_unchanged()
+        checkpoint.check_unchanged(replacing=path)
     return size
 
 
@@ -171,11 +197,14 @@ def remap(
     if refusal := checkpoint.why_not_remappable():
         raise CkptscopeError(f"{refusal} To export: ckptscope export SRC out.pth --to {to or 'DEVICE'}")
     require_whole(checkpoint)
+    placement.check_keys_stay_distinct()
     notes, path, size = _notes(checkpoint, placement), "", _estimate(checkpoint)
     if destination is not None:
         path = local_destination(destination, is_folder=not checkpoint.rewrite)
         if path.endswith(".safetensors"):
             raise UsageError("A remap keeps torch's format, which that name would hide; use `export` for safetensors.")
+        warn_of_failed_records(checkpoint, notes, job)
+        spare_the_original(checkpoint, path, notes)
         with collector_paused():
             if checkpoint.rewrite:
                 size = _write(checkpoint, placement, path, force, verify, job)

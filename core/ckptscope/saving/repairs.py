@@ -35,8 +35,9 @@ class Fix:
     repairs: Repairs
     needs_export: bool = True
 
-    def command_line(self, source: str) -> str:
-        words = ["ckptscope", "export" if self.needs_export else "remap", source, "fixed.pth"]
+    def command_line(self, source: str, is_folder: bool = False) -> str:
+        words = ["ckptscope", "export" if self.needs_export else "remap", source]
+        words.append("fixed" if is_folder and not self.needs_export else "fixed.pth")
         for field in fields(self.repairs):
             if (value := getattr(self.repairs, field.name)) != field.default:
                 flag = f"--{'no-' * (value is False)}{field.name.replace('_', '-')}"

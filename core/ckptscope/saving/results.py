@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ckptscope import sources
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.errors import CkptscopeError
+from ckptscope.jobs import Job
+from ckptscope.saving.crcs import failed_records
 from ckptscope.saving.placement import Placement
 from ckptscope.text import counted, format_bytes, listed
 
@@ -33,6 +36,7 @@ class Remark:
 
     text: str
     keys: tuple[str, ...] = ()
+    is_warning: bool = False
 
     def __str__(self) -> str:
         return f"{self.text}: {listed(self.keys, 4)}" if self.keys else self.text
@@ -59,14 +63,34 @@ class Remarks:
 
     def __init__(self) -> None:
         self._keys: dict[str, dict[str, None]] = {}
+        self._warnings: set[str] = set()
 
     def add(self, text: str, key: str = "") -> None:
         keys = self._keys.setdefault(text, {})
         if key:
             keys[key] = None
 
+    def warn(self, text: str, key: str = "") -> None:
+        """For something that may have made the copy's values wrong."""
+        self.add(text, key)
+        self._warnings.add(text)
+
     def frozen(self) -> tuple[Remark, ...]:
-        return tuple(Remark(text, tuple(keys)) for text, keys in self._keys.items())
+        remarks = (Remark(text, tuple(keys), text in self._warnings) for text, keys in self._keys.items())
+        return tuple(sorted(remarks, key=lambda remark: not remark.is_warning))
+
+
+def warn_of_failed_records(checkpoint: Checkpoint, notes: Remarks, job: Job) -> None:
+    """They get a fresh CRC. A pickle that someone patched by hand fails too, so this is no refusal."""
+    for name in failed_records(checkpoint, job):
+        notes.warn("Failed its CRC in the source, so the copy may hold damage that no longer shows", name)
+
+
+def spare_the_original(checkpoint: Checkpoint, destination: str, notes: Remarks) -> None:
+    """A copy whose values are in doubt never replaces the only good ones."""
+    doubts = [remark for remark in notes.frozen() if remark.is_warning]
+    if doubts and any(sources.lies_in(file, destination) for file in checkpoint.files):
+        raise CkptscopeError(f"{doubts[0]}. The original was kept; save the copy under another name.")
 
 
 def what_stays(checkpoint: Checkpoint, placement: Placement) -> tuple[Remark, ...]:

@@ -9,6 +9,7 @@ from ckptscope.contents.index import NamedTensor
 from ckptscope.contents.weights import ties
 from ckptscope.dtypes import ITEM_BYTES, SAFETENSORS_NAME
 from ckptscope.errors import CkptscopeError
+from ckptscope.saving.crcs import CrcWatch
 from ckptscope.saving.extracts import Extract
 from ckptscope.saving.results import Remarks
 from ckptscope.sinks import Sink
@@ -16,12 +17,12 @@ from ckptscope.sinks import Sink
 
 class SafetensorsLayout:
     def __init__(self, tensors: list[NamedTensor], new_dtype: Callable[[NamedTensor], str], changes: Remarks) -> None:
-        self.extracts = [Extract(named.name, named.tensor, new_dtype(named)) for named in tensors]
+        self._extracts = [Extract(named.name, named.tensor, new_dtype(named)) for named in tensors]
         # Widest first, so that every tensor is aligned.
-        self.extracts.sort(key=lambda extract: -ITEM_BYTES[extract.dtype])
+        self._extracts.sort(key=lambda extract: -ITEM_BYTES[extract.dtype])
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         position = 0
-        for extract in self.extracts:
+        for extract in self._extracts:
             name, tensor, dtype = extract
             if tensor.recipe or dtype not in SAFETENSORS_NAME:
                 what = tensor.kind if tensor.recipe else dtype
@@ -39,7 +40,7 @@ class SafetensorsLayout:
         self._header = len(text).to_bytes(8, "little") + text
         self.size = len(self._header) + position
 
-    def write(self, sink: Sink, notes: Remarks) -> None:
+    def write(self, sink: Sink, notes: Remarks, watch: CrcWatch) -> None:
         sink.write(self._header)
-        for extract in self.extracts:
-            extract.write(sink, notes)
+        for extract in self._extracts:
+            extract.write(sink, notes, watch)

@@ -9,6 +9,7 @@ import numpy as np
 from ckptscope.jobs import Job
 from ckptscope.pickles.records import Ordered
 from ckptscope.saving.atomic import atomic_file
+from ckptscope.saving.crcs import CrcWatch
 from ckptscope.saving.extracts import Extract
 from ckptscope.saving.results import Remarks
 from ckptscope.saving.torch_writer import TorchLayout
@@ -48,6 +49,6 @@ def make_sample(job: Job) -> str:
     os.makedirs(folder, exist_ok=True)
     with atomic_file(path, layout.size, True, job) as pending:
         job.begin("Writing the sample", layout.size)
-        layout.write(pending.sink, Remarks())
+        layout.write(pending.sink, Remarks(), CrcWatch())
         pending.synced().close()
     return path

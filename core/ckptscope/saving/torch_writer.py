@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ckptscope.pickles.writer import dumps
+from ckptscope.saving.crcs import CrcWatch
 from ckptscope.saving.extracts import Extract
 from ckptscope.saving.results import Remarks
 from ckptscope.sinks import Sink
@@ -18,11 +19,10 @@ class TorchLayout:
     def __init__(self, root: Any, extracts: dict[Storage, Extract]) -> None:
         self._pickle, storages = dumps(root)
         self._records = [(f"archive/data/{storage.key}", extracts[storage]) for storage in storages]
-        self.extracts = [extract for _, extract in self._records]
-        data = sum(extract.nbytes for extract in self.extracts)
+        data = sum(extract.nbytes for _, extract in self._records)
         self.size = len(self._pickle) + data + _RECORD_OVERHEAD * (len(storages) + 6)
 
-    def write(self, sink: Sink, notes: Remarks) -> None:
+    def write(self, sink: Sink, notes: Remarks, watch: CrcWatch) -> None:
         writer = ZipWriter(sink)
         writer.add("archive/data.pkl", self._pickle)
         writer.add("archive/.format_version", b"1")
@@ -33,6 +33,6 @@ class TorchLayout:
                 writer.add_copy(name, source, crc)
             else:
                 with writer.record(name, extract.nbytes) as record:
-                    extract.write(record, notes)
+                    extract.write(record, notes, watch)
         writer.add("archive/version", b"3\n")
         writer.finish()

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.contents.places import code_literals
 from ckptscope.errors import CkptscopeError, Unreadable
 from ckptscope.formats import read_source
 from ckptscope.jobs import Job
 from ckptscope.pickles.parallel import parallel_wrappers
+from ckptscope.saving.crcs import failed_crcs
 from ckptscope.saving.placement import Placement
 from ckptscope.sources import ByteSource
-from ckptscope.tensors import Storage
 
 
 def _failed(what: str) -> CkptscopeError:
@@ -26,32 +24,6 @@ def _reopen(copy: ByteSource, job: Job) -> Checkpoint:
         return read_source("the copy", copy, job)
     except Unreadable as error:
         raise _failed(str(error)) from None
-
-
-def _crc_of(source: ByteSource, job: Job) -> int:
-    crc = 0
-    for chunk in source.chunks():
-        crc = zlib.crc32(chunk, crc)
-        job.advance(len(chunk))
-    return crc
-
-
-def failed_crcs(
-    checkpoint: Checkpoint, job: Job, only: Iterable[Storage] | None = None
-) -> tuple[set[Storage], list[str]]:
-    """The storages, and the names of other records, whose bytes do not match a CRC that was recorded."""
-
-    def fails(open_source: Callable[[], ByteSource], crc: int) -> bool:
-        try:
-            return bool(crc) and _crc_of(open_source(), job) != crc
-        except Unreadable:
-            return True
-
-    family = list(checkpoint.family())
-    storages = [s for s in ((s for each in family for s in each.storages) if only is None else only) if s.crc]
-    job.begin("Checking CRCs", sum(storage.nbytes for storage in storages))
-    records = [name for each in family for name, (crc, opener) in each.summed.items() if fails(opener, crc)]
-    return {storage for storage in storages if fails(storage.open, storage.crc)}, records
 
 
 def _check_layout(copy: Checkpoint) -> None:
@@ -77,7 +49,7 @@ def _facts(checkpoint: Checkpoint, placement: Placement | None) -> Iterator[Any]
         for wrapper in parallel_wrappers(document.builder):
             yield placement.parallel(wrapper) if placement else wrapper.devices
     for source in checkpoint.code.values():
-        yield [placement.target(device) if placement else device for device in code_literals(source)]
+        yield placement.code(source) if placement else source
     for member in checkpoint.members.values():
         yield from _facts(member, placement)
     # Blobs that differed only in their tags are one blob afterwards.

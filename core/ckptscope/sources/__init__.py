@@ -6,9 +6,9 @@ import os
 import re
 
 from ckptscope.sources.base import ByteSource, MemorySource, Window
-from ckptscope.sources.local import FileSource
+from ckptscope.sources.local import FileSource, lies_in
 
-__all__ = ["ByteSource", "FileSource", "MemorySource", "Window"]
+__all__ = ["ByteSource", "FileSource", "MemorySource", "Window", "lies_in"]
 
 _URL = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
 

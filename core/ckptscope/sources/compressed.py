@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -107,7 +108,7 @@ def spool(pieces: Iterable[bytes], packed_size: int, job: Job) -> FileSource:
             file.flush()
             return FileSource("the unpacked copy", os.dup(file.fileno()))
     except OSError as error:
+        step = "raise `ulimit -n`" if error.errno == errno.EMFILE else "set TMPDIR to a folder with room"
         raise CkptscopeError(
-            f"Cannot unpack the file in {tempfile.gettempdir()} ({reason(error)}); "
-            "set TMPDIR to a folder with room, or unpack it yourself."
+            f"Cannot unpack the file in {tempfile.gettempdir()} ({reason(error)}); {step}, or unpack it yourself."
         ) from None

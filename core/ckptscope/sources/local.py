@@ -7,8 +7,13 @@ import os
 import stat
 
 from ckptscope import system
-from ckptscope.errors import CkptscopeError, Unreadable, reason
+from ckptscope.errors import CkptscopeError, Unreadable, changed, reason
 from ckptscope.sources.base import ByteSource
+
+
+def lies_in(path: str, place: str) -> bool:
+    """Whether `place` is that file, or a folder above it."""
+    return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(place) + os.sep)
 
 
 class FileSource(ByteSource):
@@ -17,7 +22,7 @@ class FileSource(ByteSource):
     _fd = -1
 
     def __init__(self, path: str, fd: int | None = None) -> None:
-        self.path = path
+        self.path, self._opened_by_name = path, fd is None
         try:
             # Without O_NONBLOCK, opening a pipe waits for a writer.
             flags = os.O_RDONLY | system.BINARY | getattr(os, "O_NONBLOCK", 0)
@@ -48,23 +53,25 @@ class FileSource(ByteSource):
             except OSError as error:
                 raise CkptscopeError(f"Cannot read {self.path} ({reason(error)}); open it again.") from None
             if not count:
-                raise self._changed()
+                raise changed(self.path)
             offset, buffer = offset + count, buffer[count:]
 
     def descriptor(self) -> tuple[int, int]:
         return self._fd, 0
-
-    def _changed(self) -> CkptscopeError:
-        return CkptscopeError(
-            f"{self.path} changed while it was open; wait until it is fully written, then open it again."
-        )
 
     def check_unchanged(self) -> None:
         if self._fd < 0:
             raise CkptscopeError(f"{self.path} has been closed; open it again.")
         status = os.fstat(self._fd)
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-            raise self._changed()
+            raise changed(self.path)
+
+    def check_not_superseded(self, destination: str) -> None:
+        """A trainer that saves by renaming leaves our file whole, but a copy of it must not replace the newer one."""
+        with contextlib.suppress(OSError):
+            is_at_stake = self._opened_by_name and lies_in(self.path, destination)
+            if is_at_stake and not os.path.samestat(os.stat(self.path), os.fstat(self._fd)):
+                raise changed(self.path)
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1

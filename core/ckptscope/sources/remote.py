@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import re
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ckptscope.errors import CkptscopeError, Unreadable
+from ckptscope.errors import AccessRefused, CkptscopeError, Unreadable
 from ckptscope.sources.base import ByteSource
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 20.0
 RETRY_PAUSES = (0.2, 1.0, 3.0)
-_BLOCK = 64 << 10
+_BLOCK, _KEPT_BLOCKS = 64 << 10, 64
 _EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hf"}
 
 
@@ -30,7 +31,7 @@ def _with_retries(shown: str, attempt: Callable[[], T]) -> T:
         except Exception as error:
             kind = type(error).__name__
             if isinstance(error, PermissionError) or "Credentials" in kind:
-                raise CkptscopeError(f"Access to {shown} was refused; check your credentials.") from None
+                raise AccessRefused(f"Access to {shown} was refused; check your credentials.") from None
             if kind in ("InvalidURL", "LocationParseError"):
                 raise CkptscopeError(f"{shown} is not a well-formed URL; check its host and port.") from None
             if (pause := next(pauses, None)) is None:
@@ -47,7 +48,8 @@ class _RangeSource(ByteSource):
 
     def __init__(self, shown: str) -> None:
         self.shown = shown
-        self._block = functools.lru_cache(64)(self._fetch_block)
+        self._blocks: dict[int, bytes] = {}
+        self._lock = threading.Lock()
 
     def _fetch(self, offset: int, count: int) -> bytes:
         raise NotImplementedError
@@ -62,14 +64,20 @@ class _RangeSource(ByteSource):
 
         return _with_retries(self.shown, attempt)
 
-    def _fetch_block(self, index: int) -> bytes:
-        return self._fetch_exactly(index * _BLOCK, min(_BLOCK, self.size - index * _BLOCK))
+    def _keep(self, index: int, block: bytes) -> None:
+        with self._lock:
+            self._blocks[index] = block
+            if len(self._blocks) > _KEPT_BLOCKS:
+                del self._blocks[next(iter(self._blocks))]
 
     def _read(self, offset: int, count: int) -> bytes:
-        if count > _BLOCK:
-            return self._fetch_exactly(offset, count)
-        blocks = range(offset // _BLOCK, (offset + count - 1) // _BLOCK + 1)
-        return b"".join(map(self._block, blocks))[offset % _BLOCK :][:count]
+        """Fetches whole blocks and keeps the last, in which the next record's header usually lies."""
+        first, last = offset // _BLOCK, (offset + count - 1) // _BLOCK
+        parts = list(itertools.takewhile(bool, (self._blocks.get(index, b"") for index in range(first, last + 1))))
+        if (start := (first + len(parts)) * _BLOCK) <= last * _BLOCK:
+            parts.append(self._fetch_exactly(start, min((last + 1) * _BLOCK, self.size) - start))
+            self._keep(last, parts[-1][last * _BLOCK - start :])
+        return b"".join(parts)[offset % _BLOCK : offset % _BLOCK + count]
 
     def _changed(self) -> CkptscopeError:
         return CkptscopeError(f"{self.shown} changed while it was being read; open it again.")
@@ -156,6 +164,8 @@ class _FsspecSource(_RangeSource):
     def _current_version(self) -> list[Any]:
         self._system.invalidate_cache()
         info = _with_retries(self.shown, lambda: self._system.info(self._path))
+        if info.get("type") == "directory":
+            raise Unreadable(f"{self.shown} is a folder; give the URL of a file.")
         return [info.get(key) for key in ("size", "ETag", "etag", "blob_id", "generation", "mtime")]
 
     def _fetch(self, offset: int, count: int) -> bytes:
@@ -186,4 +196,4 @@ def list_url(url: str, shown: str) -> list[str] | None:
     if _with_retries(shown, lambda: system.info(path))["type"] != "directory":
         return None
     names = _with_retries(shown, lambda: system.ls(path, detail=False))
-    return sorted(name.rstrip("/").rpartition("/")[2] for name in names)
+    return sorted(name.rstrip("/").rpartition("/")[2] for name in names if name.strip("/") != path.strip("/"))

@@ -19,6 +19,8 @@ from ckptscope.text import counted, format_shape
 from ckptscope.values.reading import BLOCK_ELEMENTS, Reader, as_numbers, boxes, viewable
 from ckptscope.values.results import Change, Diff
 
+_COMPILED = "._orig_mod."
+
 
 def _by_name(checkpoint: Checkpoint, notes: list[str]) -> dict[str, Any]:
     """Every leaf, under its name without wrapper prefixes."""
@@ -35,6 +37,11 @@ def _by_name(checkpoint: Checkpoint, notes: list[str]) -> dict[str, Any]:
                 start + name[len(start + prefix) :] if name.startswith(start + prefix) else name: value
                 for name, value in found.items()
             }
+    if any(_COMPILED in name for name in found) and len(
+        bare := {n.replace(_COMPILED, "."): v for n, v in found.items()}
+    ) == len(found):
+        notes.append(f"torch.compile's {_COMPILED[1:]!r} in {checkpoint.name} was ignored.")
+        return bare
     return found
 
 

@@ -81,7 +81,8 @@ def _default_expression(shape: tuple[int, ...]) -> str:
 def _parse(expression: str, shape: tuple[int, ...]) -> tuple[list[range], list[int]]:
     """The box that a NumPy-style index selects, and the axes that it keeps."""
     terms = [term.strip() for term in expression.strip("[] ").split(",") if term.strip()]
-    terms += [":"] * (len(shape) - len(terms))
+    at = terms.index("...") if "..." in terms else len(terms)
+    terms[at : at + 1] = [":"] * (len(shape) - len(terms) + (at < len(terms)))
     box, kept = [], []
     try:
         for axis, (term, size) in enumerate(zip(terms, shape, strict=True)):
@@ -92,9 +93,9 @@ def _parse(expression: str, shape: tuple[int, ...]) -> tuple[list[range], list[i
                 box.append(range(at := range(size)[int(term)], at + 1))
     except (ValueError, TypeError, IndexError):
         box = [range(0)]
-    if len(kept) > 2 or not all(axis and axis.step > 0 for axis in box):
+    if len(kept) > 2 or not all(box):
         raise UsageError(
-            f"{expression!r} is no slice of shape {list(shape)}; keep at most two axes, as in "
+            f"{expression!r} is no slice of shape {list(shape)}; select some values, on at most two axes, as in "
             f"{_default_expression(shape)!r}."
         )
     return box, kept
@@ -109,7 +110,10 @@ def read_slice(tensor: Tensor, expression: str) -> Slice:
     (box, kept), reader = _parse(expression, tensor.shape), Reader(tensor)
 
     def grid(part: list[range]) -> Array:
-        return as_numbers(reader.read(part), tensor).reshape(len(part[kept[0]]) if len(kept) == 2 else 1, -1)
+        backwards = tuple(number for number, axis in enumerate(part) if axis.step < 0)
+        raw = reader.read([axis[::-1] if axis.step < 0 else axis for axis in part])
+        raw = np.flip(raw, backwards).copy() if backwards else raw
+        return as_numbers(raw, tensor).reshape(len(part[kept[0]]) if len(kept) == 2 else 1, -1)
 
     heatmap = _real(grid([axis[:: -(-len(axis) // _HEATMAP_SIDE)] for axis in box]))
     corner = grid([axis[:_TABLE_SIDE] for axis in box])

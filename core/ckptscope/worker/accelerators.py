@@ -27,7 +27,7 @@ class Accelerator:
     def __init__(self, name: str) -> None:
         if canonical(name) not in available():
             others = ", ".join(["cpu", *available()])
-            raise CkptscopeError(f"This machine has no {name}; choose one of {others}, or remap the file.")
+            raise CkptscopeError(f"This machine has no {name}; choose one of {others}.")
         self.name, self.index = canonical(name), index_of(name)
         self._module: Any = torch.get_device_module(kind_of(name))
         self.device = torch.device(self.name)

@@ -22,7 +22,7 @@ from ckptscope.devices import canonical, is_accelerator
 from ckptscope.model_spec import ModelSpec
 from ckptscope.steps import READ_WEIGHTS, START_DEVICE, Setting, Step
 from ckptscope.strategies import strategy
-from ckptscope.worker import fast_load, observation, stand_in_classes, user_model  # noqa: F401
+from ckptscope.worker import fill, observation, stand_in_classes, user_model  # noqa: F401
 from ckptscope.worker.accelerators import Accelerator, available
 from ckptscope.worker.channel import Channel, describe_error
 from ckptscope.worker.stand_in_model import build_stand_in

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptscope import limits
 from ckptscope.errors import Unreadable, damaged, over_limit
-from ckptscope.sources import ByteSource, FileSource, Window
+from ckptscope.sources import ByteSource, Window
 from ckptscope.sources.compressed import Inflated, check_ratio
 
 LOCAL = struct.Struct("<4sHHHIIIIHH")
@@ -86,25 +86,13 @@ class Archive:
         check_ratio(record.size, record.packed, limits.INFLATE_FLOOR_IN_MEMORY)
         return self.open(name)
 
+    def summed(self, name: str) -> tuple[int, Callable[[], ByteSource]]:
+        """A record's CRC, and a way to its bytes."""
+        return self.records[name].crc, functools.partial(self.open, name)
+
     def read(self, name: str) -> bytes:
         source = self.open_whole(name)
         return source.read(0, source.size)
-
-
-class FolderArchive(Archive):
-    """A zip that was unpacked."""
-
-    def __init__(self, folder: str, source: ByteSource) -> None:
-        super().__init__(source, {})
-        self._folder = folder
-        for place, _, names in os.walk(folder):
-            for path in sorted(os.path.join(place, name) for name in names):
-                if os.path.isfile(path):
-                    size = os.path.getsize(path)
-                    self.records[os.path.relpath(path, folder).replace(os.sep, "/")] = Record(0, size, size, 0, 0)
-
-    def open_packed(self, name: str) -> ByteSource:
-        return FileSource(os.path.join(self._folder, name))
 
 
 def decode_name(name: bytes) -> str:

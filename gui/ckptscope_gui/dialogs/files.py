@@ -26,7 +26,7 @@ class RemoteBrowser(FormDialog):
         self, parent: QWidget, session: Session, title: str, start: str, name: str | None, chosen: OnChosen
     ) -> None:
         super().__init__(parent, f"{title} on {session.host}", "Open" if name is None else "Save", 640)
-        self._session, self._chosen, self._needs_name = session, chosen, name is not None
+        self._session, self._needs_name = session, name is not None
         self.listing = requests.Listing(start, start, ())
         self.folder, self.name, self.table = named(QLineEdit(), "Folder"), QLineEdit(name or ""), Table("Files")
         self.table.setMinimumHeight(300)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from PySide6.QtWidgets import QCheckBox, QComboBox, QLineEdit, QSpinBox, QWidget
 
+from ckptscope.model_spec import parse_spec
 from ckptscope.steps import MAP_STYLES
 from ckptscope.text import parse_size
 from ckptscope_gui.dialogs.base import FormDialog, confirm
@@ -32,6 +33,8 @@ class ModelDialog(FormDialog):
         self._found = file.weights if file else ""
         self.weights.setCurrentText(self._found if options.select is None else options.select)
         self.add("Weights", self.weights, "The key that holds the weights. Empty means the whole file.")
+        # These choices, and above all trust, are about one file.
+        session.file_changed.connect(self.reject)
 
     def _browse(self) -> None:
         def chosen(path: str) -> None:
@@ -45,6 +48,8 @@ class ModelDialog(FormDialog):
         return {"model": self.model.text().strip() or None, "select": None if select == self._found else select}
 
     def commit(self) -> None:
+        if (spec := self.model.text().strip()) and not self._session.host:
+            parse_spec(spec)
         self._session.set_options(replace(self._session.options, **self.choices()))  # type: ignore[arg-type]
 
 

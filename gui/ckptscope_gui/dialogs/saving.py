@@ -5,7 +5,7 @@ from __future__ import annotations
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QCheckBox, QComboBox, QGridLayout, QLineEdit, QWidget
 
-from ckptscope.devices import parse_target
+from ckptscope.devices import USUAL_TARGETS, parse_target
 from ckptscope.dtypes import CAST_TARGETS
 from ckptscope.errors import CkptscopeError
 from ckptscope.saving.repairs import Repairs
@@ -56,12 +56,12 @@ class SaveDialog(FormDialog):
 
     def _ask_for_preview(self) -> None:
         try:
-            self._session.ask("preview", self.request(), self.show_preview, on_error=self._refuse)
+            self._session.ask("preview", self.request(), self.show_preview, on_error=self.refuse)
         except CkptscopeError as error:
             self._session.jobs.abandon("preview")
-            self._refuse(error)
+            self.refuse(error)
 
-    def _refuse(self, error: CkptscopeError) -> None:
+    def refuse(self, error: CkptscopeError) -> None:
         self.complain(error)
         self.totals.setText("These options cannot be saved.")
         self.remarks.clear()
@@ -83,7 +83,7 @@ class SaveDialog(FormDialog):
     def device_box(self, choices: list[str], current: str) -> QComboBox:
         box, machine = QComboBox(editable=True), self._session.machine
         found = [device.name for device in machine.devices] if machine else []
-        box.addItems(list(dict.fromkeys([*choices, "cpu", *found, "cuda:0", "cuda:1", "mps"])))
+        box.addItems(list(dict.fromkeys([*choices, "cpu", *found, *USUAL_TARGETS])))
         box.setCurrentText(current)
         box.currentTextChanged.connect(self.changed)
         return box
@@ -169,6 +169,10 @@ class ExportDialog(SaveDialog):
             **{field: switch.isChecked() for field, switch in self.switches.items()},
         )
         return requests.Export(self.file.handle, None, repairs, as_safetensors=bool(self.format.currentIndex()))
+
+    def refuse(self, error: CkptscopeError) -> None:
+        super().refuse(error)
+        self.names.clear()
 
     def show_preview(self, result: SaveResult) -> None:
         super().show_preview(result)

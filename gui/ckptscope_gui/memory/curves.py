@@ -182,7 +182,8 @@ class Curves(QWidget):
             plot.crosshair.setPos(time or 0)
         if time is not None and samples:
             at = samples[max(0, bisect.bisect_right(samples, time, key=lambda sample: sample.time) - 1)]
-            when = f"predicted after step {at.time:.0f}" if self._predicted else f"at {at.time:.3f} s"
+            when = f"predicted {'during' if at.time % 1 else 'after'} step {math.ceil(at.time)}"
+            when = when if self._predicted else f"at {at.time:.3f} s"
             host = f"{self._runs[self._selected].strategy} {when}: {_readout(at, self.host.fields)}"
             gpu = f"GPU: {_readout(at, self.gpu.fields)}"
         self.host.caption.setText(host)

@@ -93,7 +93,7 @@ class LoadFlow:
         self._show(
             replace(prediction, runs=(), predicted=False, recommended=None, notes=(), verdict="Starting a worker…")
         )
-        request = requests.Compare(handle, options)
+        request = requests.Compare(handle, replace(options, trust=options.trust and self._session.options.trust))
         self._session.ask(
             "load", request, self._tab.show_result, label="Loading", on_event=self._tab.update_run, on_error=failed
         )

@@ -94,7 +94,9 @@ class ComparisonView(QWidget):
 
     def show_comparison(self, comparison: Comparison, select: int | None = None) -> None:
         self.comparison = comparison
-        self.verdict.setText(comparison.verdict)
+        file = self._session.file
+        is_foreign = file is None or file.summary.name != comparison.file
+        self.verdict.setText(f"Saved comparison of {comparison.file}. " * is_foreign + comparison.verdict)
         self.runs.blockSignals(True)
         self.runs.show_runs(
             comparison.runs, comparison.device, comparison.recommended, comparison.predicted, comparison.uses_gpu

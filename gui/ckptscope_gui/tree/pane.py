@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from PySide6.QtCore import QItemSelectionModel, QModelIndex, Qt, QTimer, Signal
 from PySide6.QtGui import QGuiApplication, QResizeEvent
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QLineEdit, QTreeView, QWidget
@@ -33,6 +35,8 @@ class TreePane(QWidget):
         super().__init__()
         self._session, self._theme = session, theme
         self._order, self._expanded = Order(), set[int]()
+        width = session.settings.text("name_width")
+        self._least_name_width, self._is_fitting = int(width) if width.isdecimal() and len(width) < 5 else 120, False
         self.filter = QLineEdit(placeholderText="Filter by name, dtype or device (Ctrl+F)", clearButtonEnabled=True)
         self.filter.setAccessibleName("Filter")
         self._search_icon = self.filter.addAction(theme.icon("search"), QLineEdit.ActionPosition.LeadingPosition)
@@ -76,6 +80,9 @@ class TreePane(QWidget):
         header.setSortIndicatorShown(True)
         header.setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         header.sortIndicatorChanged.connect(lambda: self.refresh())
+        header.sectionResized.connect(self._on_resized)
+        for section, heading in enumerate(["File Order", *list(COLUMNS)[:SHARD]], -1):
+            actions.sort.addAction(heading, functools.partial(self._sort_by, section))
         view.expanded.connect(self._on_expanded)
         view.collapsed.connect(lambda index: self._expanded.discard(getattr(self.model.row_at(index), "id", 0)))
         view.verticalScrollBar().valueChanged.connect(self._fetch_what_shows)
@@ -88,7 +95,27 @@ class TreePane(QWidget):
     def _fit_names(self) -> None:
         header = self.view.header()
         room = self.width() - self.view.verticalScrollBar().sizeHint().width() - 2 * self.view.frameWidth()
-        header.resizeSection(NAME, max(120, room - (header.length() - header.sectionSize(NAME))))
+        self._is_fitting = True
+        header.resizeSection(NAME, max(self._least_name_width, room - (header.length() - header.sectionSize(NAME))))
+        self._is_fitting = False
+
+    def _on_resized(self, section: int, _old: int, new: int) -> None:
+        """Names take the spare room, but no less than the user gave them."""
+        if section == NAME and not self._is_fitting:
+            self._least_name_width = new
+
+    def remember_columns(self) -> None:
+        self._session.settings.set("columns", self.view.header().saveState())
+        self._session.settings.set("name_width", str(self._least_name_width))
+
+    def _sort_by(self, section: int) -> None:
+        """Sizes start with the largest. Choosing the same column again turns it round."""
+        header = self.view.header()
+        descends = header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder
+        descends = not descends if section == header.sortIndicatorSection() else section in (PARAMETERS, SIZE)
+        header.setSortIndicator(
+            section, Qt.SortOrder.DescendingOrder if descends and section >= 0 else Qt.SortOrder.AscendingOrder
+        )
 
     def current_row(self) -> Row | None:
         return self.model.row_at(self.view.currentIndex())
@@ -103,15 +130,19 @@ class TreePane(QWidget):
     def _show_file(self) -> None:
         file, header = self._session.file, self.view.header()
         self.model.empty()
-        self._clear_filter()
-        self._order, self._expanded = Order(), set()
-        header.setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
+        if not self._session.is_reloaded:
+            self._clear_filter()
+            self._order, self._expanded = Order(), set()
+            header.setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         self._session.jobs.abandon("tree")
         if file:
-            self.view.setColumnHidden(SHARD, file.summary.format not in ("shards", "distributed"))
+            self.view.setColumnHidden(SHARD, not file.summary.is_folder)
             self.view.setColumnHidden(DEVICE, not file.named_devices and not file.summary.devices)
             self._fit_names()
-            self._show(Order(), file.view)
+            if self._session.is_reloaded:
+                self.refresh()
+            else:
+                self._show(Order(), file.view)
 
     def _clear_filter(self) -> None:
         self.filter.clear()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptscope.findings.model import ERROR, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.saving.results import damage
 from ckptscope.text import listed
@@ -23,15 +24,8 @@ def find(subject: Subject) -> Iterator[Finding]:
         ", or keep the whole tensors by a salvage (export --salvage)." if salvage else "."
     )
     if cut:
-        message = f"The file is incomplete: {total - len(cut):,} of {total:,} tensors are whole, and {listed(cut)} cut."
-        yield finding(
-            "truncated",
-            ERROR,
-            message.replace(" cut.", " is cut." if len(cut) == 1 else " are cut."),
-            cut,
-            advice,
-            salvage,
-        )
+        message = f"The file is incomplete: {total - len(cut):,} of {total:,} tensors are whole. Cut: {listed(cut)}."
+        yield finding("truncated", ERROR, message, cut, advice, salvage)
     elif not problems and not any(t.missing for _, t in checkpoint.tensors) and (found := damage(checkpoint)):
         yield finding("truncated", ERROR, found, (), advice, salvage)
     for owner, (code, message, where, severity) in problems:
@@ -49,7 +43,7 @@ def find(subject: Subject) -> Iterator[Finding]:
             yield Finding(
                 code,
                 severity,
-                message,
+                message if where or owner.name == checkpoint.name else f"{owner.name}: {message}",
                 where or owner.name,
                 (),
                 advice,

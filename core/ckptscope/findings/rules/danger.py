@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptscope.findings.model import ERROR, Finding, Subject
+from ckptscope.findings.model import ERROR, Finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import listed
 
@@ -26,7 +27,10 @@ _PREFIXES = (
     "numpy.load",
     "numpy.testing.",
 )
-_HARMLESS = ("re.compile", "re._compile", "os.stat_result", "os.terminal_size", "sys.version_info")
+_HARMLESS = frozenset(
+    "re.compile re._compile os.stat_result os.terminal_size sys.version_info posix.uname_result posix.times_result "
+    "http.HTTPStatus subprocess.CompletedProcess urllib.parse.ParseResult urllib.parse.SplitResult".split()
+)
 
 
 def is_dangerous(path: str) -> bool:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptscope.findings.model import ERROR, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, WARNING, Finding, finding
 from ckptscope.findings.rules.container import SALVAGE
-from ckptscope.saving.verify import failed_crcs
+from ckptscope.findings.subject import Subject
+from ckptscope.saving.crcs import failed_crcs
 from ckptscope.text import counted, listed
 
 ORDER = 50
+# A quantization observer's, until it has seen data.
+_START_AT_INF = ("min_val", "max_val")
 
 
 def find(subject: Subject) -> Iterator[Finding]:
@@ -19,19 +22,23 @@ def find(subject: Subject) -> Iterator[Finding]:
 
     checkpoint, job = subject.checkpoint, subject.job
     storages, records = failed_crcs(checkpoint, job)
-    if damaged := [name for name, tensor in checkpoint.tensors if not storages.isdisjoint(tensor.storages)] + records:
+    if damaged := [name for name, tensor in checkpoint.tensors if not storages.isdisjoint(tensor.pieces)] + records:
         message = f"The bytes of {listed(damaged, 6)} do not match their CRC, and torch would not notice."
         yield finding("corrupt", ERROR, message, damaged, "Get a fresh copy; a salvage keeps the rest.", SALVAGE)
     readable = {
         tensor.identity: (name, tensor)
         for name, tensor in reversed(checkpoint.tensors)
         if "float" in tensor.dtype or "complex" in tensor.dtype
-        if (tensor.storages or tensor.chunks) and not tensor.missing and storages.isdisjoint(tensor.storages)
+        if tensor.pieces and not tensor.missing and storages.isdisjoint(tensor.pieces)
     }
     job.begin("Looking for NaN and Inf", sum(tensor.nbytes for _, tensor in readable.values()))
     counts = {name: count_non_finite(tensor, job) for name, tensor in reversed(readable.values())}
     with_nan = [name for name, (nans, _) in counts.items() if nans]
-    with_inf = [name for name, (nans, infinities) in counts.items() if infinities and not nans]
+    with_inf = [
+        name
+        for name, (nans, infinities) in counts.items()
+        if infinities and not nans and not name.endswith(_START_AT_INF)
+    ]
     if with_nan:
         message = f"There is NaN in {counted(len(with_nan), 'tensor')}: {listed(with_nan, 6)}."
         yield finding(

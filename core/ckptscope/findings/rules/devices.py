@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ckptscope.contents.places import Place, other_places
 from ckptscope.devices import canonical, index_of, is_accelerator, kind_of, parse_target
-from ckptscope.findings.model import ERROR, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, WARNING, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import counted, listed, natural_key
 
@@ -50,12 +51,13 @@ def find(subject: Subject) -> Iterator[Finding]:
     machine = "this machine" if subject.options.on is None else "that machine"
     if tensors:
         problem = subject.machine.problem if subject.options.on is None else ""
-        lacks = f"and {machine}'s devices are unknown without torch" if problem else f"which {machine} does not have"
+        lacks = f"and {machine}'s devices are unknown" if problem else f"which {machine} does not have"
         message = (
             f"{counted(len(tensors), 'tensor')} {'was' if len(tensors) == 1 else 'were'} saved on "
             f"{_devices_of(tensors)}, {lacks}."
         )
         advice = _ADVICE.get(checkpoint.format, f'Remap it, or pass map_location="{target}" each time it is loaded.')
+        advice = f"{problem} {advice}".strip()
         yield finding("device-missing", WARNING if problem else ERROR, message, [p.where for p in tensors], advice, fix)
     if values:
         keys = list(dict.fromkeys(place.where or "(top level)" for place in values))

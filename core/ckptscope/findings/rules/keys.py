@@ -4,29 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from ckptscope.contents.index import dotted
-from ckptscope.contents.weights import select, weights_name
-from ckptscope.errors import CkptscopeError
-from ckptscope.findings.model import ERROR, Finding, Subject, finding
-from ckptscope.formats import open_checkpoint
+from ckptscope.contents.weights import is_model, select
+from ckptscope.findings.expected import EXTRA_STATE, Shapes, saved_shapes
+from ckptscope.findings.model import ERROR, Finding, finding
+from ckptscope.findings.subject import Subject
+from ckptscope.pickles.records import Ordered
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import counted, format_shape, listed
 
 ORDER = 80
-Shapes = dict[str, tuple[int, ...] | None]
 _MOST_RENAMES, _MOST_GROUPS, _SAMPLED = 4, 8, 200
 
 
-def _expected(subject: Subject) -> Shapes | None:
-    if subject.built_model:
-        return {name: None if shape is None else tuple(shape) for name, shape in subject.built_model["shapes"].items()}
-    if not subject.options.against:
-        return None
-    with open_checkpoint(subject.options.against, subject.job) as other:
-        if broken := [problem for problem in other.problems if problem.code in ("missing-shard", "bad-index")]:
-            raise CkptscopeError(f"{other.name} is incomplete, so its keys cannot be compared. {broken[0].message}")
-        return {name: tensor.shape for name, tensor in select(other, weights_name(other)).tensors()}
+def _is_excused(state: Any, name: str) -> bool:
+    """Whether `load_state_dict` does without this key, or the file may hold it where we cannot see."""
+    if name.endswith(EXTRA_STATE):
+        return is_model(state)
+    if not name.endswith("num_batches_tracked"):
+        return False
+    # BatchNorm fills its counter in, unless the file says that it was saved with one.
+    metadata = state.state.get("_metadata") if isinstance(state, Ordered) and isinstance(state.state, dict) else None
+    module = metadata.get(name.rpartition(".")[0]) if isinstance(metadata, dict) else None
+    return not isinstance(module, dict) or module.get("version") in (None, 1)
 
 
 def _difference(have: str, want: str) -> tuple[str, str]:
@@ -64,10 +66,10 @@ def _grouped(names: list[str]) -> list[list[str]]:
 
 
 def find(subject: Subject) -> Iterator[Finding]:
-    if (expected := _expected(subject)) is None:
+    if subject.expected is None:
         return
     inside = subject.weights_name
-    saved: Shapes = {name: tensor.shape for name, tensor in subject.weights}
+    saved, expected = saved_shapes(subject.checkpoint, inside), subject.expected
     missing = {name: shape for name, shape in expected.items() if name not in saved}
     unexpected = {name: shape for name, shape in saved.items() if name not in expected}
     pairs = {name: name for name in saved if name in expected}
@@ -77,6 +79,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     def keyed(names: list[str]) -> list[str]:
         return [dotted(inside, name) for name in names]
 
+    state = select(subject.checkpoint, inside, enter_models=False).value
     for _ in range(_MOST_RENAMES):
         if not (rename := _best_rename(unexpected, missing)) or not rename[2]:
             break
@@ -98,7 +101,7 @@ def find(subject: Subject) -> Iterator[Finding]:
         for name, target in zip(names, targets, strict=True):
             pairs[name] = target
             del unexpected[name], missing[target]
-    for names in _grouped(list(missing)):
+    for names in _grouped([name for name in missing if not _is_excused(state, name)]):
         message = f"The file lacks {counted(len(names), 'key')} of the model: {listed(names)}. {share}"
         yield finding(
             "missing-key",
@@ -125,6 +128,12 @@ def find(subject: Subject) -> Iterator[Finding]:
         advice = (
             "strict=False does not skip these. Build the model with the sizes it was trained with, or delete the keys."
         )
+        if (
+            subject.built_model
+            and subject.built_model["made_up_values"]
+            and any(0 in (expected[pairs[n]] or ()) for n in names)
+        ):
+            advice = "The constructor read a tensor's value, which is zero in this check, so that size may be wrong."
         yield finding(
             "shape-mismatch",
             ERROR,

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ckptscope.contents.index import dotted
 from ckptscope.contents.weights import select, wrapper_prefix
-from ckptscope.findings.model import NOTE, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import NOTE, WARNING, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import counted, format_bytes, listed
 
@@ -16,6 +17,8 @@ _COMPILED = "_orig_mod."
 
 def _prefix(subject: Subject) -> Iterator[Finding]:
     names, inside = [name for name, _ in subject.weights], subject.weights_name
+    if subject.expected and not subject.expected.keys().isdisjoint(names):
+        return  # The model is wrapped in the same way.
     if prefix := wrapper_prefix(names):
         wrappers = ["DataParallel or DDP"] * ("module." in prefix) + ["torch.compile"] * (_COMPILED in prefix)
         message = (
@@ -28,7 +31,9 @@ def _prefix(subject: Subject) -> Iterator[Finding]:
         )
         yield finding("wrapper-prefix", WARNING, message, [dotted(inside, name) for name in names], advice, fix)
     elif compiled := [dotted(inside, name) for name in names if _COMPILED in name]:
-        message = f"{counted(len(compiled), 'key')} contain {_COMPILED!r}, from torch.compile on a part of the model."
+        message = (
+            f"{counted(len(compiled), 'key')} with {_COMPILED!r} inside came from torch.compile on a part of the model."
+        )
         advice = (
             "Compile the same part before loading, or use "
             f"{{k.replace({_COMPILED!r}, ''): v for k, v in state.items()}}."
@@ -41,7 +46,7 @@ def find(subject: Subject) -> Iterator[Finding]:
         return
     yield from _prefix(subject)
     for part in subject.parts:
-        if part.role in ("model", "EMA") and part.name not in ("", subject.weights_name):
+        if part.role in ("model", "EMA") and not subject.expected and part.name not in ("", subject.weights_name):
             names = [name for name, _ in select(subject.checkpoint, part.name).tensors()]
             if prefix := wrapper_prefix(names):
                 fix = Fix("Strip the Prefix", Repairs(strip_prefix=prefix))

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ckptscope import system
 from ckptscope.contents.refusals import refused_classes
-from ckptscope.findings.model import ERROR, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, WARNING, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import listed
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ckptscope.contents.index import dotted
 from ckptscope.contents.weights import ties
-from ckptscope.findings.model import ERROR, NOTE, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, NOTE, WARNING, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.tensors import Storage
 from ckptscope.text import counted, format_bytes, listed
@@ -43,29 +44,24 @@ def _tied(subject: Subject) -> Iterator[Finding]:
 def _empty(subject: Subject) -> Iterator[Finding]:
     tensors, weights = subject.checkpoint.tensors, subject.weights
     if on_meta := [name for name, tensor in tensors if tensor.kind == "meta"]:
-        message = f"{counted(len(on_meta), 'tensor')} ({listed(on_meta)}) were saved on meta, with a shape and no data."
+        message = f"Saved on meta, with a shape and no data: {counted(len(on_meta), 'tensor')} ({listed(on_meta)})."
         advice = (
             "The model was saved before it was filled, or while offloaded; find the weights that it was loaded from."
         )
         yield finding("empty-weights", ERROR, message, on_meta, advice)
     hollow = [dotted(subject.weights_name, name) for name, t in weights if t.shape == (0,) and "float" in t.dtype]
-    named_weights = sum(name.endswith(("weight", "bias")) for name in hollow)
+    named_weights = sum(name.rpartition(".")[2] in ("weight", "bias") for name in hollow)
     freed = [name for name, tensor in tensors if tensor.numel and tensor.storage and not tensor.storage.nbytes]
     if keys := freed + (hollow if named_weights or (len(hollow) > 1 and len(hollow) == len(weights)) else []):
         message = (
-            f"{counted(len(keys), 'tensor')} hold no data: the weights were sharded away by DeepSpeed ZeRO-3 or FSDP."
+            f"There is no data in {counted(len(keys), 'tensor')}: the weights were sharded away by DeepSpeed ZeRO-3 "
+            "or FSDP, and lie in the ranks' own files (see zero_to_fp32.py)."
         )
         advice = (
             "Look for the global_step* folder and run its zero_to_fp32.py, or save again with "
             "stage3_gather_16bit_weights_on_model_save (DeepSpeed) or a full state dict (FSDP)."
         )
-        yield finding(
-            "empty-weights",
-            ERROR,
-            f"{message[:-1]}, and lie in the ranks' own files (see zero_to_fp32.py).",
-            keys,
-            advice,
-        )
+        yield finding("empty-weights", ERROR, message, keys, advice)
 
 
 def find(subject: Subject) -> Iterator[Finding]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptscope.findings.model import ERROR, WARNING, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, WARNING, Finding, finding
+from ckptscope.findings.subject import Subject
 
 ORDER = 75
 

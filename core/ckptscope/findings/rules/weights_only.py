@@ -6,12 +6,16 @@ from collections.abc import Iterator
 
 from ckptscope.contents.refusals import refused_classes, refused_protocol
 from ckptscope.contents.weights import is_model, select
-from ckptscope.findings.model import ERROR, Finding, Subject, finding
+from ckptscope.findings.model import ERROR, Finding, finding
+from ckptscope.findings.subject import Subject
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import listed
 
 ORDER = 30
 _FIX = Fix("Save a Portable Copy", Repairs(portable=True))
+# Without the tensors that `state_dict()` leaves out, which a strict load would refuse.
+_FIX_FOR_MODELS = Fix(_FIX.label, Repairs(portable=True, state_dict=True))
+_MODEL = "a whole pickled model"
 _ADVICE = (
     "A portable copy (export --portable) loads by default. Or, only if you trust the file and have its "
     "classes, pass weights_only=False."
@@ -32,7 +36,7 @@ def _groups(subject: Subject) -> dict[str, tuple[list[str], list[str]]]:
         keys = checkpoint.index.class_uses.get(path, [])
         owners = {next((m for m in models if not m or f"{key}.".startswith(f"{m}.")), None) for key in keys}
         if owners and None not in owners:
-            title, keys = "a whole pickled model", sorted(map(str, owners))
+            title, keys = _MODEL, sorted(map(str, owners))
         elif path.startswith("numpy."):
             title = "NumPy values"
         else:
@@ -56,4 +60,5 @@ def find(subject: Subject) -> Iterator[Finding]:
         keys = [key or "(top level)" for key in dict.fromkeys(places)]
         what = title if classes == [title] else f"{title} ({listed(classes, 4)})"
         at = f" at {listed(keys, 6)}" if keys else ""
-        yield finding("weights-only", ERROR, f"Default torch.load refuses {what}{at}.", keys, _ADVICE, _FIX)
+        fix = _FIX_FOR_MODELS if title == _MODEL else _FIX
+        yield finding("weights-only", ERROR, f"Default torch.load refuses {what}{at}.", keys, _ADVICE, fix)

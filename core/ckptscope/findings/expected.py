@@ -1,0 +1,47 @@
+"""The keys that `load_state_dict` is given, and those that it wants, each with its shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.weights import find_parts, select, weights_name, wrapper_prefix
+from ckptscope.errors import CkptscopeError
+from ckptscope.formats import open_checkpoint
+from ckptscope.jobs import Job
+
+# None stands for any shape: a lazy parameter's, or a module's extra state.
+Shapes = dict[str, tuple[int, ...] | None]
+EXTRA_STATE = "_extra_state"
+
+
+def saved_shapes(checkpoint: Checkpoint, name: str) -> Shapes:
+    selection = select(checkpoint, name, enter_models=False)
+    shapes: Shapes = {key: tensor.shape for key, tensor in selection.tensors() if EXTRA_STATE not in key}
+    for key in selection.value if isinstance(selection.value, dict) else ():
+        if isinstance(key, str) and key.startswith(selection.prefix) and key.endswith(EXTRA_STATE):
+            shapes[key.removeprefix(selection.prefix)] = None
+    return shapes
+
+
+def of_model(built: dict[str, Any]) -> Shapes:
+    return {name: None if shape is None else tuple(shape) for name, shape in built["shapes"].items()}
+
+
+def of_file(location: str, job: Job) -> Shapes:
+    with open_checkpoint(location, job) as other:
+        if broken := [problem for problem in other.problems if problem.code in ("missing-shard", "bad-index")]:
+            raise CkptscopeError(f"{other.name} is incomplete, so its keys cannot be compared. {broken[0].message}")
+        return saved_shapes(other, weights_name(other))
+
+
+def best_fitting_part(checkpoint: Checkpoint, expected: Shapes) -> str:
+    """Of a file with several models, such as a GAN's, the one that is meant."""
+
+    def fit(name: str) -> int:
+        saved = saved_shapes(checkpoint, name)
+        prefix = wrapper_prefix(list(saved))
+        return sum(shape in (expected.get(k, 0), expected.get(k.removeprefix(prefix), 0)) for k, shape in saved.items())
+
+    models = [part.name for part in find_parts(checkpoint) if part.role == "model" and part.name]
+    return max([weights_name(checkpoint), *models], key=fit)

@@ -1,0 +1,55 @@
+"""What a rule is given to look at. Each part is worked out when a rule first asks for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ckptscope.checkpoint import Checkpoint
+from ckptscope.contents.index import NamedTensor
+from ckptscope.contents.weights import Part, find_parts, select, weights_name
+from ckptscope.findings.expected import Shapes, best_fitting_part, of_file, of_model
+from ckptscope.findings.model import CheckOptions
+from ckptscope.jobs import Job
+from ckptscope.loading.results import Machine
+from ckptscope.loading.worker_process import inspect_model
+from ckptscope.model_spec import parse_spec
+
+
+class Subject:
+    def __init__(self, checkpoint: Checkpoint, options: CheckOptions, machine: Callable[[], Machine], job: Job) -> None:
+        self.checkpoint, self.options, self.job = checkpoint, options, job
+        self._find_machine = machine
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return self._find_machine()
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        return find_parts(self.checkpoint)
+
+    @functools.cached_property
+    def weights_name(self) -> str:
+        if self.options.select is not None:
+            return self.options.select
+        return best_fitting_part(self.checkpoint, self.expected) if self.expected else weights_name(self.checkpoint)
+
+    @functools.cached_property
+    def expected(self) -> Shapes | None:
+        """The keys of the model or the other file, if one was given."""
+        if self.built_model:
+            return of_model(self.built_model)
+        return of_file(self.options.against, self.job) if self.options.against else None
+
+    @functools.cached_property
+    def weights(self) -> list[NamedTensor]:
+        return select(self.checkpoint, self.weights_name, enter_models=False).tensors()
+
+    @functools.cached_property
+    def built_model(self) -> dict[str, Any] | None:
+        """What a worker saw when it built the user's model."""
+        return (
+            inspect_model(parse_spec(self.options.model), self.options.python, self.job) if self.options.model else None
+        )
