@@ -2,18 +2,19 @@
 
 import json
 import os
+import random
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
 
 import ckptscope
+from ckptscope import system
 from ckptscope.loading.compare import compare
 from ckptscope.loading.plan import LoadPlan
 from ckptscope.loading.predict import predict
-from ckptscope.loading.results import LoadOptions
+from ckptscope.loading.results import LoadOptions, RunUpdate
 from ckptscope.loading.runner import SAMPLE_SECONDS, run_once
 
 
@@ -35,18 +36,33 @@ def worst_error(checkpoint, device: str, figure: str, label: str) -> list[str]:
     ]
 
 
+def recycle_memory(size: int) -> None:
+    """A hypervisor takes idle memory back, and its first touch then costs more than the load. This pays that first."""
+    system.prefault(system.allocate_pages(size, huge=True))
+
+
 def sampling_cost(checkpoint, pairs: int) -> list[str]:
     plan = LoadPlan(checkpoint, LoadOptions(strategies=("cpu-then-move",)))
-    runs = {SAMPLE_SECONDS: [], 3600: []}
+
+    def before_the_first_step(event: object) -> None:
+        if isinstance(event, RunUpdate) and event.restarted and event.run.samples:
+            recycle_memory(4 * checkpoint.size)
+
+    times = {SAMPLE_SECONDS: [], 3600: []}
     for pair in range(pairs):
-        for interval in sorted(runs, reverse=bool(pair % 2)):
-            before = time.process_time()
-            seconds = run_once(plan, plan.candidates[0], 0, ckptscope.Job(), interval).seconds
-            runs[interval].append((seconds, time.process_time() - before))
-    (sampled, busy), (bare, idle) = (map(statistics.median, zip(*each, strict=True)) for each in runs.values())
-    # The load's time is noisy. The sampler's own processor time is the most that it can take from the load.
-    cost = f"{sampled / bare - 1:+.1%}; the sampler uses {(busy - idle) / sampled:.1%} of one core"
-    return ["sampling a load, GPT-2", f"{sampled:.3f} s", f"unsampled: {bare:.3f} s", cost]
+        for interval in sorted(times, reverse=bool(pair % 2)):
+            job = ckptscope.Job(before_the_first_step)
+            times[interval].append(run_once(plan, plan.candidates[0], 0, job, interval).seconds)
+    sampled, bare = times.values()
+    costs = [a / b - 1 for a, b in zip(sampled, bare, strict=True)]
+    draws = random.Random(0)
+    low, *_, high = statistics.quantiles((statistics.median(draws.choices(costs, k=pairs)) for _ in range(2000)), n=40)
+    return [
+        "sampling a load, GPT-2",
+        f"{statistics.median(sampled):.3f} s",
+        f"unsampled: {statistics.median(bare):.3f} s",
+        f"{statistics.median(costs):+.1%} in {pairs} pairs (95% interval {low:+.1%} to {high:+.1%})",
+    ]
 
 
 def device() -> tuple[str, str]:

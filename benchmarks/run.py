@@ -147,7 +147,7 @@ def streaming(bench: Bench) -> None:
 
 
 def prediction(bench: Bench) -> None:
-    for cells in answer(HERE / "prediction.py", bench.input("gpt2.pth"), 4 * bench.repeat):
+    for cells in answer(HERE / "prediction.py", bench.input("gpt2.pth"), 10 * bench.repeat):
         row(*cells)
 
 
