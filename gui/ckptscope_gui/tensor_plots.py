@@ -28,6 +28,9 @@ class TensorPlots(QWidget):
         for canvas, name in ((self._histogram, "Histogram"), (self._heatmap, "Heatmap")):
             canvas.setAccessibleName(name)
             canvas.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+            # Fixed, since an axis that has been without labels does not make room for them again.
+            canvas.getAxis("left").setWidth(52)
+            canvas.getAxis("bottom").setHeight(self.fontMetrics().height() + 8)
             canvas.getPlotItem().layout.setContentsMargins(2, 10, 18, 2)
         self._scale = OneLine("Heatmap", muted=True)
         self.setLayout(

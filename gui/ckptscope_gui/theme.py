@@ -34,12 +34,18 @@ QHeaderView::section {{
 }}
 QLineEdit {{ padding: 3px; border: 1px solid {border}; border-radius: 4px; background: {surface}; }}
 QLineEdit:focus {{ border-color: {accent}; }}
+QComboBox {{ padding: 4px 6px; border: 1px solid {border}; border-radius: 4px; background: {surface}; }}
+QComboBox {{ combobox-popup: 0; selection-background-color: {selection}; selection-color: {text}; }}
+QComboBox:focus {{ border-color: {accent}; }}
+QComboBox::drop-down {{ border: 0; width: 20px; }}
+QComboBox::down-arrow {{ image: url("{icons}/chevron.svg"); width: 11px; height: 11px; }}
 QComboBox QLineEdit, QSpinBox QLineEdit {{ padding: 0; border: 0; }}
 QTabWidget::pane {{ border: 0; border-top: 1px solid {border}; top: -1px; }}
 QTabBar::tab {{ padding: 5px 14px; border: 0; border-bottom: 2px solid transparent; color: {muted}; }}
 QTabBar::tab:selected {{ color: {text}; border-bottom-color: {accent}; }}
 QTabBar::tab:focus {{ background: {selection}; }}
-QCheckBox::indicator:unchecked {{ width: 12px; height: 12px; border: 1px solid {muted}; border-radius: 2px; }}
+QCheckBox::indicator {{ width: 12px; height: 12px; border: 1px solid {muted}; border-radius: 2px; }}
+QCheckBox::indicator:checked {{ image: url("{icons}/tick.svg"); }}
 QSplitter::handle {{ background: transparent; }}
 QStatusBar::item {{ border: 0; }}
 QFrame#drop {{ border: 2px dashed {border}; border-radius: 14px; background: {surface}; }}
@@ -82,7 +88,7 @@ class Theme(QObject):
         for each in (role.Text, role.WindowText, role.ButtonText):
             palette.setColor(QPalette.ColorGroup.Disabled, each, QColor(colors.muted))
         QApplication.setPalette(palette)
-        _application().setStyleSheet(_STYLE.format(**colors._asdict()))
+        _application().setStyleSheet(_STYLE.format(icons=(FOLDER / "icons").as_posix(), **colors._asdict()))
         self.changed.emit()
 
     def icon(self, name: str, color: str | None = None) -> QIcon:

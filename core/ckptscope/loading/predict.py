@@ -207,8 +207,9 @@ def predict(checkpoint: Checkpoint, options: LoadOptions, machine: Callable[[], 
         runs.append(_with_fit(run, device, host_free, device_free and max(0, device_free - taken)))
     size = distinct_bytes(plan.weights)
     best = recommend(runs, device, size, model_seen=False)
-    unsized = " Give the GPU's size to see what fits." if device_free is None and device != "cpu" else ""
     notes = [f"{run.strategy}: {flaw}" for run in runs for flaw in flaws(run)]
+    if device != "cpu" and device_free is None:
+        notes.append("To see what fits, give the GPU's size: --gpu-memory, or Load > Options.")
     if device != "cpu":
         notes.append("The GPU's context, often several hundred MiB on both the GPU and the host, is not included.")
     return Comparison(
@@ -217,7 +218,7 @@ def predict(checkpoint: Checkpoint, options: LoadOptions, machine: Callable[[], 
         weights=plan.setting.select,
         weights_bytes=size,
         runs=tuple(runs),
-        verdict=f"Predicted, not measured. {verdict(runs, best, device, size)}{unsized}",
+        verdict=f"Predicted, not measured. {verdict(runs, best, device, size)}",
         recommended=best.strategy if best else None,
         skipped=plan.skipped,
         notes=(*notes, *plan.notes()),

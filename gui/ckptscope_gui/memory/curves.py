@@ -44,7 +44,7 @@ class _Plot(QWidget):
         self.fields, self._theme = fields, theme
         self.caption, self.canvas = OneLine(muted=True), pg.PlotWidget()
         self.canvas.setAccessibleName(name)
-        self.canvas.setMinimumHeight(70)
+        self.canvas.setMinimumHeight(50)
         self.canvas.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.canvas.wheelEvent = lambda event: event.ignore()
         self.canvas.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)

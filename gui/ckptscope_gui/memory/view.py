@@ -134,6 +134,9 @@ class ComparisonView(QWidget):
         facts += [f"{run.cache} cache", f"torch {run.torch}"] if run and run.cache else []
         facts += [f"median of {len(run.repeat_seconds)}"] if run and len(run.repeat_seconds) > 1 else []
         facts += ["all runs end with the same weights"] * bool(comparison.same_weights and len(comparison.runs) > 1)
+        facts += (
+            ["give a GPU size in Options to see what fits"] if run and comparison.predicted and run.fits is None else []
+        )
         self.remark.setText(" ".join(filter(None, (run.message, *flaws(run)))) or " · ".join(facts) if run else "")
         notes = [run.message, run.details] if run else []
         notes += [
