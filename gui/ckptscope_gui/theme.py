@@ -36,6 +36,7 @@ QLineEdit {{ padding: 3px; border: 1px solid {border}; border-radius: 4px; backg
 QLineEdit:focus {{ border-color: {accent}; }}
 QComboBox {{ padding: 4px 6px; border: 1px solid {border}; border-radius: 4px; background: {surface}; }}
 QComboBox {{ combobox-popup: 0; selection-background-color: {selection}; selection-color: {text}; }}
+QComboBox QAbstractItemView::item {{ min-height: 22px; }}
 QComboBox:focus {{ border-color: {accent}; }}
 QComboBox::drop-down {{ border: 0; width: 20px; }}
 QComboBox::down-arrow {{ image: url("{icons}/chevron.svg"); width: 11px; height: 11px; }}
