@@ -59,6 +59,8 @@ class Checkpoint:
         self.problems: list[Problem] = []
         # Parts that may name a device where no remap can reach, each in a few words.
         self.out_of_reach: list[str] = []
+        # Files that lay beside the checkpoint in its zip, and that no copy has.
+        self.strays: list[str] = []
         self.sources = [source]
         self.files = [] if is_url(location) else [location]
         # A folder's other files, which a remap carries along, by name.

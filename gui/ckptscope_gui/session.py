@@ -82,7 +82,9 @@ class Session(QObject):
         self.jobs.abandon_all(but=("devices", "save", "plots", "connect"))
         if self.file:
             self.ask(f"close {self.file.handle}", requests.Close(self.file.handle), bool, on_error=bool)
-        self.file, self.report, self.is_reloaded = file, None, keep_choices
+        # The tree's rows are numbered by position, so its view survives only where they are the same.
+        shapes = [each and (each.summary.tensor_count, each.summary.devices) for each in (self.file, file)]
+        self.file, self.report, self.is_reloaded = file, None, keep_choices and shapes[0] == shapes[1]
         # Trust is given to one file.
         self.options = replace(self.options, trust=False)
         if not keep_choices:

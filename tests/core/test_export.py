@@ -17,6 +17,14 @@ Point = collections.namedtuple("Point", "x y")
 Mode = enum.Enum("Mode", {"fast": "fast"})
 
 
+class Zone(datetime.tzinfo):
+    def __init__(self, name):
+        self.name = name
+
+    def __reduce__(self):
+        return Zone, (self.name,)
+
+
 @pytest.fixture
 def export(tmp_path):
     def run(value, weights_only=True, **repairs):
@@ -214,6 +222,8 @@ def test_an_averaged_model_keeps_its_own_prefix(export):
 
 def test_an_optimizer_is_known_by_its_structure(export):
     assert export({"state.0.weight": torch.ones(2)}, dtype="float16")["state.0.weight"].dtype == torch.float16
+    flat = {"optimizer.state.0.sum": torch.ones(2), "state.1.square_avg": torch.ones(2), "state.1.step": torch.ones(1)}
+    assert {tensor.dtype for tensor in export(flat, dtype="float16").values()} == {torch.float32}
     moments = export(files.training_checkpoint(), select="optimizer.state", dtype="float16")[0]
     assert {tensor.dtype for tensor in moments.values()} == {torch.float32}
 
@@ -229,6 +239,7 @@ def test_a_cast_to_float8_loads(export):
     [
         (collections.deque([1, 2], 5), [1, 2]),
         (datetime.datetime(2020, 1, 2, 3, 4, tzinfo=datetime.UTC), "2020-01-02T03:04:00+00:00"),
+        (datetime.time(3, 4, tzinfo=Zone("Asia/Tokyo")), "03:04:00[Asia/Tokyo]"),
         (datetime.date(2020, 1, 2), "2020-01-02"),
         (datetime.timedelta(minutes=2), 120.0),
         (np.datetime64("1970-01-03"), 2),

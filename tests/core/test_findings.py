@@ -152,6 +152,10 @@ ODD_MODEL = """
             self.made = nn.Parameter((torch.cuda if gpu else torch).FloatTensor(3))
             self.scalar = nn.Parameter(torch.tensor(1.0))
             self.register_buffer("class_weight", torch.empty(0))
+            self.register_buffer("an_extra_state_buffer", torch.cat([torch.zeros(1), torch.arange(4.0)]))
+            table = torch.arange(300)[:, None] - torch.arange(300)
+            assert table.is_meta == gpu and not isinstance(table, torch.cuda.FloatTensor)
+            self.prior = torch.distributions.Normal(torch.zeros(1).type(torch.FloatTensor), torch.ones(1))
             if gpu:
                 self.cuda(torch.cuda.current_device())
                 self.lost = nn.Parameter(torch.ones(3)).type(torch.cuda.FloatTensor)

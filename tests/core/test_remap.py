@@ -463,3 +463,6 @@ def test_every_member_of_a_bundle_is_remapped_or_reported(tmp_path, remap):
 def test_a_checkpoint_zipped_again_beside_a_readme(tmp_path, remap):
     members = files.records(files.save(files.weights(), tmp_path / "a", "cuda:0")) | {"README.txt": b"hello"}
     files.assert_same(torch.load(remap(files.zipped(tmp_path / "f", members), "cpu")), files.weights())
+    assert remap.result.notes[0].keys == ("README.txt",)
+    with pytest.raises(ckptscope.CkptscopeError, match="original was kept"):
+        ckptscope.remap(tmp_path / "f", tmp_path / "f", "cpu", force=True)

@@ -14,7 +14,7 @@ import ckptscope
 from support import files
 
 RANKS = """
-    import inspect, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+    import inspect, os, pathlib, sys, time, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
@@ -30,7 +30,11 @@ RANKS = """
         dcp.save({"model": model}, checkpoint_id=sys.argv[1] + "-apart", use_collectives=False)
     if dist.get_rank() == 0:
         torch.save(model, sys.argv[1] + ".dtensors")
-    dist.destroy_process_group()
+    # Destroying a gloo group can deadlock on the interpreter lock, so the ranks wait for each other and just leave.
+    pathlib.Path(f"{sys.argv[1]}.done{dist.get_rank()}").touch()
+    while not all(os.path.exists(f"{sys.argv[1]}.done{rank}") for rank in range(2)):
+        time.sleep(0.02)
+    os._exit(0)
 """
 
 
@@ -166,6 +170,10 @@ def test_folders_as_libraries_leave_them(tmp_path):
     assert len(ckptscope.load(next(folder.glob("*00001-of*")), "cpu")) == 4
     save_file({"whole": torch.ones(1)}, folder / "model.safetensors")
     assert list(ckptscope.load(folder)) == ["whole"]
+    save_file({"more": torch.ones(1)}, folder / "mtp.safetensors")
+    weight_map = {"whole": "model.safetensors", "more": "mtp.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert list(ckptscope.load(folder)) == ["whole", "more"]
     (adapter := tmp_path / "adapter").mkdir()
     files.save(files.weights(), adapter / "adapter_model.bin"), (adapter / "adapter_config.json").touch()
     assert ckptscope.remap(adapter, tmp_path / "one", to="cpu").notes[0].keys == ("adapter_config.json",)

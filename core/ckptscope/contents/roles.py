@@ -12,6 +12,9 @@ from ckptscope.tensors import Tensor
 
 _RNG = re.compile(r"(^|[^a-z])rng|random_?state|rand_state|manual_seed", re.IGNORECASE)
 _NAMED_FOR_ITS_GENERATOR = re.compile(r"(^|[^a-z])(cuda|gpu|xpu|mps|npu|gen|generator)([^a-z]|$)", re.IGNORECASE)
+_OF_AN_OPTIMIZER = re.compile(
+    r"(^|\.)opt[a-z_]*\.state\.|(^|\.)state\.\d+\.step$|\.(exp_avg_sq|square_avg|momentum_buffer|exp_inf)$"
+)
 _CPU_RNG_BYTES = (5056, 5048)
 # CUDA's and XPU's, older CUDA's, and MPS's.
 _DEVICE_RNG_BYTES = (16, 816, 36, 44)
@@ -34,8 +37,8 @@ def is_optimizer(value: Any) -> bool:
 
 
 def optimizer_state(index: Index) -> set[Tensor]:
-    """Where a file has lost an optimizer's structure, as safetensors does, Adam's names give it away."""
-    owners = {name.rpartition(".")[0] for name, _ in index.tensors if name.endswith((".exp_avg", ".exp_avg_sq"))}
+    """Where a file has lost an optimizer's structure, as safetensors does, names give it away."""
+    owners = {name.rpartition(".")[0] for name, _ in index.tensors if _OF_AN_OPTIMIZER.search(name)}
     found = {tensor for name, tensor in index.tensors if name.rpartition(".")[0] in owners} if owners else set()
     for optimizer in filter(is_optimizer, index.containers()):
         states = [state for _, state in entries(_members(optimizer)["state"]) or ()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
@@ -12,14 +13,18 @@ from ckptscope.jobs import Job
 
 # None stands for any shape: a lazy parameter's, or a module's extra state.
 Shapes = dict[str, tuple[int, ...] | None]
-EXTRA_STATE = "_extra_state"
+_IN_EXTRA_STATE = re.compile(r"(^|\.)_extra_state\.").search
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
 
 
 def saved_shapes(checkpoint: Checkpoint, name: str) -> Shapes:
     selection = select(checkpoint, name, enter_models=False)
-    shapes: Shapes = {key: tensor.shape for key, tensor in selection.tensors() if EXTRA_STATE not in key}
+    shapes: Shapes = {key: tensor.shape for key, tensor in selection.tensors() if not _IN_EXTRA_STATE(key)}
     for key in selection.value if isinstance(selection.value, dict) else ():
-        if isinstance(key, str) and key.startswith(selection.prefix) and key.endswith(EXTRA_STATE):
+        if isinstance(key, str) and key.startswith(selection.prefix) and is_extra_state(key):
             shapes[key.removeprefix(selection.prefix)] = None
     return shapes
 

@@ -114,6 +114,8 @@ class TorchArchive:
         for folder in self._folders.values():
             folder.attach()
             checkpoint.storages += folder.storages.values()
+        if self.root != self.archive.root:
+            checkpoint.strays = [n for n in self.archive.records if not n.startswith(self.root) and not is_litter(n)]
         if not self.archive.complete:
             checkpoint.problems.append(NO_DIRECTORY)
         elif layout := self._layout_fault():

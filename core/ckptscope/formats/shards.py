@@ -74,13 +74,15 @@ def _locate(probe: Probe) -> tuple[str, str, dict[str, str]] | None:
         name, source = probe.name, probe.source
     else:
         indices = sorted((n for n in probe.folder if _is_index(n)), key=lambda n: ("safetensors" not in n, len(n)))
-        if not indices or _UNSHARDED[0] in probe.folder:
+        if not indices or (_UNSHARDED[0] in probe.folder and "safetensors" not in indices[0]):
             return None
         folder, name = probe.location, indices[0]
         source = sources.open_source(sources.join(folder, name))
     if not (weight_map := _weight_map(source)):
         raise Unreadable(f"{name} has no weight_map of tensor names to files; open a shard or the right index.")
-    return folder, name, weight_map
+    # Like transformers, prefer a whole file to the index of shards that it has replaced.
+    is_stale = _UNSHARDED[0] in (probe.folder or ()) and _UNSHARDED[0] not in weight_map.values()
+    return None if is_stale else (folder, name, weight_map)
 
 
 def _add_shard(probe: Probe, checkpoint: Checkpoint, location: str, file: str, expected: list[str]) -> None:

@@ -28,7 +28,7 @@ from ckptscope.saving.results import (
     SaveResult,
     require_whole,
     spare_the_original,
-    warn_of_failed_records,
+    warn_of_losses,
     what_stays,
 )
 from ckptscope.saving.safetensors_writer import SafetensorsLayout
@@ -196,7 +196,7 @@ def export(
     if repairs.salvage and not path:
         notes.add("CRCs are checked when saving, which may leave out more tensors")
     if path:
-        warn_of_failed_records(checkpoint, notes, job)
+        warn_of_losses(checkpoint, notes, job)
         with atomic_file(path, size, force, job) as pending:
             job.begin(f"Writing {os.path.basename(path)}", size)
             layout.write(pending.sink, notes, watch := CrcWatch())

@@ -26,6 +26,9 @@ def _date(value: Instance) -> str:
     moment = _PACKED_DATES[value.path](bytes(packed[:10]))
     if zone and is_fixed:
         moment = moment.replace(tzinfo=datetime.timezone(datetime.timedelta(*zone.args[0].args)))
+    elif isinstance(zone, Instance):
+        # Its offset would need the zone's rules, so its name goes after the time, as RFC 9557 has it.
+        return f"{moment.isoformat()}[{next((arg for arg in zone.args if isinstance(arg, str)), zone.path)}]"
     return str(moment.isoformat())
 
 

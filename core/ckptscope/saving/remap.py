@@ -25,7 +25,7 @@ from ckptscope.saving.results import (
     SaveResult,
     require_whole,
     spare_the_original,
-    warn_of_failed_records,
+    warn_of_losses,
     what_stays,
 )
 from ckptscope.saving.verify import check_remapped
@@ -203,7 +203,7 @@ def remap(
         path = local_destination(destination, is_folder=not checkpoint.rewrite)
         if path.endswith(".safetensors"):
             raise UsageError("A remap keeps torch's format, which that name would hide; use `export` for safetensors.")
-        warn_of_failed_records(checkpoint, notes, job)
+        warn_of_losses(checkpoint, notes, job)
         spare_the_original(checkpoint, path, notes)
         with collector_paused():
             if checkpoint.rewrite:

@@ -71,7 +71,7 @@ class Remarks:
             keys[key] = None
 
     def warn(self, text: str, key: str = "") -> None:
-        """For something that may have made the copy's values wrong."""
+        """For something that the copy has lost, or may have wrong."""
         self.add(text, key)
         self._warnings.add(text)
 
@@ -80,14 +80,16 @@ class Remarks:
         return tuple(sorted(remarks, key=lambda remark: not remark.is_warning))
 
 
-def warn_of_failed_records(checkpoint: Checkpoint, notes: Remarks, job: Job) -> None:
-    """They get a fresh CRC. A pickle that someone patched by hand fails too, so this is no refusal."""
+def warn_of_losses(checkpoint: Checkpoint, notes: Remarks, job: Job) -> None:
+    for name in (name for each in checkpoint.family() for name in each.strays):
+        notes.warn("Left out, being outside the checkpoint in its zip", name)
+    # These get a fresh CRC. A pickle that someone patched by hand fails too, so this is no refusal.
     for name in failed_records(checkpoint, job):
         notes.warn("Failed its CRC in the source, so the copy may hold damage that no longer shows", name)
 
 
 def spare_the_original(checkpoint: Checkpoint, destination: str, notes: Remarks) -> None:
-    """A copy whose values are in doubt never replaces the only good ones."""
+    """A copy that is in doubt never replaces the only good one."""
     doubts = [remark for remark in notes.frozen() if remark.is_warning]
     if doubts and any(sources.lies_in(file, destination) for file in checkpoint.files):
         raise CkptscopeError(f"{doubts[0]}. The original was kept; save the copy under another name.")

@@ -71,11 +71,12 @@ class _RangeSource(ByteSource):
                 del self._blocks[next(iter(self._blocks))]
 
     def _read(self, offset: int, count: int) -> bytes:
-        """Fetches whole blocks and keeps the last, in which the next record's header usually lies."""
+        """Fetches whole blocks and keeps the two ends, in which the headers of other records usually lie."""
         first, last = offset // _BLOCK, (offset + count - 1) // _BLOCK
         parts = list(itertools.takewhile(bool, (self._blocks.get(index, b"") for index in range(first, last + 1))))
         if (start := (first + len(parts)) * _BLOCK) <= last * _BLOCK:
             parts.append(self._fetch_exactly(start, min((last + 1) * _BLOCK, self.size) - start))
+            self._keep(start // _BLOCK, parts[-1][:_BLOCK])
             self._keep(last, parts[-1][last * _BLOCK - start :])
         return b"".join(parts)[offset % _BLOCK : offset % _BLOCK + count]
 

@@ -52,7 +52,8 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 def _own_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The model's state dict, provided that writing to it writes to the model."""
     # An override may take no arguments, and still return views of the parameters.
-    keeps = "keep_vars" in (taken := inspect.signature(model.state_dict).parameters) or "kwargs" in taken
+    taken = inspect.signature(model.state_dict).parameters.values()
+    keeps = any(parameter.name == "keep_vars" or parameter.kind is parameter.VAR_KEYWORD for parameter in taken)
     whole = model.state_dict(keep_vars=True) if keeps else model.state_dict()
     state = {name: value for name, value in whole.items() if isinstance(value, torch.Tensor)}
     held = [*model.parameters(), *model.buffers()]

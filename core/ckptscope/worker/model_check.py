@@ -10,7 +10,7 @@ import torch
 
 from ckptscope.errors import CkptscopeError
 from ckptscope.model_spec import ModelSpec
-from ckptscope.worker.no_memory import NoMemory, OldConstructorsOnMeta, Origin, pretend_to_have_a_gpu
+from ckptscope.worker.no_memory import LargeResultsOnMeta, NoMemory, Origin, prepare_torch
 from ckptscope.worker.observation import held_tensors, tied_names
 from ckptscope.worker.user_model import import_builder
 
@@ -45,11 +45,11 @@ def _unregistered(model: torch.nn.Module, origins: dict[int, Origin]) -> Iterato
 def main(request: dict[str, Any], _channel: object) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     spec, mode = ModelSpec(*request["model"]), NoMemory()
-    pretend_to_have_a_gpu()
+    prepare_torch()
     with mode:
         builder = import_builder(spec)
     try:
-        with torch.device("meta"), mode, OldConstructorsOnMeta():  # type: ignore[no-untyped-call]
+        with torch.device("meta"), mode, LargeResultsOnMeta():  # type: ignore[no-untyped-call]
             model = eval(spec.call, {spec.name: builder})
     except Exception as error:
         step = "check against a state dict that it saved instead (--against)"
@@ -61,7 +61,11 @@ def main(request: dict[str, Any], _channel: object) -> dict[str, Any]:
     with mode:
         state = model.state_dict(keep_vars=True)
     shapes = {
-        name: None if name.endswith("_extra_state") or torch.nn.parameter.is_lazy(value) else list(value.shape)
+        name: None
+        if not isinstance(value, torch.Tensor)
+        or name.rpartition(".")[2] == "_extra_state"
+        or torch.nn.parameter.is_lazy(value)
+        else list(value.shape)
         for name, value in state.items()
         if name.endswith("_extra_state") or isinstance(value, torch.Tensor)
     }

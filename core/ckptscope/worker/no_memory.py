@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import math
 import re
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _MOVES = ("cuda", "xpu", "to", "cpu")
 _READS: dict[str, Any] = {"item": 0, "__float__": 0.0, "__int__": 0, "__index__": 0}
@@ -19,7 +20,7 @@ _READS |= dict.fromkeys(("__bool__", "allclose", "equal"), False)
 # Constructors read these back, as in a schedule of drop rates, so small ones are real.
 _KEPT_REAL = ("linspace", "logspace", "arange", "tensor", "as_tensor")
 _SMALL = 1 << 16
-_OLD_CLASS = re.compile(r"torch\.cuda\.(\w+Tensor)")
+_OLD_CLASS = re.compile(r"torch\.(cuda\.)?(\w+Tensor)")
 _TO_THE_CPU = re.compile(r"""\.cpu\(\)|\.to\((device=)?(torch\.device\()?["']cpu["']\)""")
 
 
@@ -33,36 +34,55 @@ class Origin(NamedTuple):
 
 
 class _GpuClass:
-    """Stands in for `torch.cuda.FloatTensor` and its kin."""
+    """The base of the stand-ins for `torch.cuda.FloatTensor` and its kin."""
 
-    def __init__(self, cpu_class: Any) -> None:
-        self._cpu_class, self.dtype = cpu_class, cpu_class.dtype
+    cpu_class: Any
 
-    def __call__(self, *args: Any, **_options: Any) -> Any:
-        return self._cpu_class(*args)
+    def __new__(cls, *args: Any, **_options: Any) -> Any:
+        return cls.cpu_class(*args)
 
 
-def _dtype_of_gpu_class(kind: Any = None) -> torch.dtype | None:
+def _place_of_class(kind: Any = None) -> tuple[str, torch.dtype] | None:
+    """The device and dtype that `tensor.type(kind)` stands for."""
     if isinstance(kind, str) and (named := _OLD_CLASS.fullmatch(kind)):
-        kind = getattr(torch.cuda, named[1], None)
-    return kind.dtype if isinstance(kind, _GpuClass) else None
+        kind = getattr(torch.cuda if named[1] else torch, named[2], None)
+    if isinstance(kind, type) and isinstance(dtype := getattr(kind, "dtype", None), torch.dtype):
+        return "cuda" if issubclass(kind, _GpuClass) else "cpu", dtype
+    return None
 
 
-def pretend_to_have_a_gpu() -> None:
-    for name in [
-        name for name in vars(torch.cuda) if name.endswith("Tensor") and hasattr(getattr(torch, name, None), "dtype")
-    ]:
-        if name != "Tensor":
-            setattr(torch.cuda, name, _GpuClass(getattr(torch, name)))
+def prepare_torch() -> None:
+    """Lets through what a constructor may call that needs a GPU or real values."""
+    for name in [name for name in vars(torch.cuda) if name.endswith("Tensor") and name != "Tensor"]:
+        if cpu_class := getattr(torch, name, None):
+            setattr(torch.cuda, name, type(name, (_GpuClass,), {"cpu_class": cpu_class, "dtype": cpu_class.dtype}))
     vars(torch.cuda).update(current_device=lambda: 0, set_device=lambda _device: None)
+    torch.distributions.Distribution.set_default_validate_args(False)
 
 
-class OldConstructorsOnMeta(TorchDispatchMode):
-    """`torch.Tensor(rows, columns)` ignores the default device, and no function mode sees it."""
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _on_meta(value: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor if tensor.is_meta else tensor.to("meta"), value)
+
+
+class LargeResultsOnMeta(TorchDispatchMode):
+    """Catches what the default device misses: `torch.Tensor(rows, columns)`, and tables made from small ranges."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_large = func is torch.ops.aten.empty.memory_format and math.prod(args[0]) > _SMALL
-        return func(*args, **{**(kwargs or {}), **({"device": torch.device("meta")} if is_large else {})})
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.empty.memory_format and math.prod(args[0]) > _SMALL:
+            return func(*args, **{**kwargs, "device": torch.device("meta")})
+        makes_anew = not func.is_view and not func._schema.is_mutable
+        if makes_anew and any(not tensor.is_meta for tensor in _tensors_in((args, kwargs))):
+            # Whatever depends on values cannot run on meta.
+            with contextlib.suppress(RuntimeError, NotImplementedError):
+                result = func(*_on_meta(args), **_on_meta(kwargs))
+                if any(tensor.numel() > _SMALL for tensor in _tensors_in(result)):
+                    return result
+        return func(*args, **kwargs)
 
 
 class NoMemory(TorchFunctionMode):
@@ -98,14 +118,14 @@ class NoMemory(TorchFunctionMode):
         if first is not None and name in _MOVES:
             kwargs.pop("copy", None)
             return self._move(name, first, args[1:], kwargs)
-        if first is not None and name == "type" and (dtype := _dtype_of_gpu_class(*args[1:2])):
-            return self._move("to", first, ("cuda", dtype), {})
+        if first is not None and name == "type" and (place := _place_of_class(*args[1:2])):
+            return self._move("to", first, place, {})
         if first is not None and first.is_meta and name in (*_READS, "tolist", "numpy"):
             self.made_up_values = True
             return _READS[name] if name in _READS else func(torch.zeros(first.shape, dtype=first.dtype, device="cpu"))
         if name in _KEPT_REAL:
             on_meta = func(*args, **{**kwargs, "device": "meta"})
-            has_values = not any(isinstance(a, torch.Tensor) and a.is_meta for a in tree_leaves(args))
+            has_values = not any(tensor.is_meta for tensor in _tensors_in(args))
             return func(*args, **{**kwargs, "device": "cpu"}) if has_values and on_meta.numel() <= _SMALL else on_meta
         if name == "__set__" and len(args) == 2 and all(isinstance(a, torch.Tensor) for a in args):
             # `p.data = t` needs both on one kind of device.
@@ -115,8 +135,8 @@ class NoMemory(TorchFunctionMode):
             ]
         if kwargs.get("device") is not None:
             kwargs["device"] = "meta"
-        elif any(isinstance(a, torch.Tensor) and a.is_meta for a in args) and name not in ("__set__", "__get__"):
-            args = [a.to("meta") if isinstance(a, torch.Tensor) and not a.is_meta else a for a in args]
+        if any(tensor.is_meta for tensor in _tensors_in((args, kwargs))) and name not in ("__set__", "__get__"):
+            args, kwargs = _on_meta((args, kwargs))
         result = func(*args, **kwargs)
         if (
             isinstance(first, torch.nn.Parameter)

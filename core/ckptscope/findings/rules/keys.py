@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptscope.contents.index import dotted
 from ckptscope.contents.weights import is_model, select
-from ckptscope.findings.expected import EXTRA_STATE, Shapes, saved_shapes
+from ckptscope.findings.expected import Shapes, is_extra_state, saved_shapes
 from ckptscope.findings.model import ERROR, Finding, finding
 from ckptscope.findings.subject import Subject
 from ckptscope.pickles.records import Ordered
@@ -21,7 +21,7 @@ _MOST_RENAMES, _MOST_GROUPS, _SAMPLED = 4, 8, 200
 
 def _is_excused(state: Any, name: str) -> bool:
     """Whether `load_state_dict` does without this key, or the file may hold it where we cannot see."""
-    if name.endswith(EXTRA_STATE):
+    if is_extra_state(name):
         return is_model(state)
     if not name.endswith("num_batches_tracked"):
         return False
@@ -101,15 +101,14 @@ def find(subject: Subject) -> Iterator[Finding]:
         for name, target in zip(names, targets, strict=True):
             pairs[name] = target
             del unexpected[name], missing[target]
+    ties = subject.built_model["ties"] if subject.built_model else []
+    tied_to_saved = {name for names in ties if not saved.keys().isdisjoint(names) for name in names}
     for names in _grouped([name for name in missing if not _is_excused(state, name)]):
         message = f"The file lacks {counted(len(names), 'key')} of the model: {listed(names)}. {share}"
-        yield finding(
-            "missing-key",
-            ERROR,
-            message,
-            names,
-            "Those would keep their initial values. Check the model's version and arguments.",
-        )
+        advice = "Those would keep their initial values. Check the model's version and arguments."
+        if tied_to_saved.issuperset(names):
+            advice = "They are tied to keys that the file has, so strict=False loads the model whole."
+        yield finding("missing-key", ERROR, message, names, advice)
     for names in _grouped(list(unexpected)):
         message = f"The model lacks {counted(len(names), 'key')} of the file: {listed(names)}. {share}"
         yield finding(
