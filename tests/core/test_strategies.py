@@ -296,3 +296,9 @@ def test_copied_code_fits_wrapped_tied_and_quantized_models(own_model, tmp_path)
     for path, spec in (cases | {tmp_path / "tied.safetensors": own_model[1]}).items():
         (run,) = measure(path, "cpu-then-move", model=spec).runs
         assert (run.status, run.message, run.not_in_file) == ("done", "", ())
+
+
+def test_mps_has_its_own_lambda_and_shares_the_hosts_memory(weights):
+    runs = foresee(weights, device="mps", map_location="lambda", gpu_memory=W * 3 // 2)
+    assert "storage.mps()" in runs["map-only"].code
+    assert (runs["cpu-then-move"].fits, runs["stream"].fits) == (False, True)
