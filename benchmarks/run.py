@@ -48,6 +48,9 @@ class Bench:
         assert status == 0, command
         return {"seconds": time.perf_counter() - start, "peak": usage.ru_maxrss << 10}
 
+    def copy(self, path: str) -> Result:
+        return self.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, self.out)
+
     def in_turn(self, *contenders: Callable[[], Result], repeat: int = 0) -> list[Result]:
         """Each one's medians, after a round that is thrown away."""
         columns: list[list[Result]] = [[] for _ in contenders]
@@ -89,7 +92,7 @@ def remap(bench: Bench) -> None:
     path = bench.input("2gb.pth")
     ours, theirs = bench.in_turn(
         lambda: bench.process(OURS, "remap", path, bench.out, "--to", "cuda:0"),
-        lambda: bench.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, bench.out),
+        lambda: bench.copy(path),
     )
     ratio = ours["seconds"] / theirs["seconds"]
     row("remap, 2gb.pth", figures(ours), f"cp and sync: {theirs['seconds']:.3f} s", f"{ratio:.2f}x its time")
@@ -158,7 +161,7 @@ def scale(bench: Bench) -> None:
 
     def cold_copy(path: str) -> Result:
         system.evict(path)
-        return bench.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, bench.out)
+        return bench.copy(path)
 
     for work, run, names in (
         ("cp and sync, cold, for comparison", cold_copy, ("2gb.pth", "20gb.pth")),

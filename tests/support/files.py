@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+import ckptscope
+
 MIB = 1 << 20
 
 
@@ -235,3 +237,8 @@ def python(code, *args, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def devices_of(path):
+    with ckptscope.open(path) as checkpoint:
+        return {tensor.name: tensor.device for tensor in checkpoint.tensors}

@@ -82,9 +82,11 @@ def entries(value: Any) -> Entries | None:
     return None
 
 
-def key_parts(key: Any) -> list[Any]:
-    """The key itself, or the leaves of one that is a tuple."""
-    return [part for item in key for part in key_parts(item)] if isinstance(key, (tuple, frozenset)) else [key]
+def objects_in_key(key: Any) -> list[Any]:
+    """The tensors, instances and devices that a key is, or holds as a tuple."""
+    if isinstance(key, (tuple, frozenset)):
+        return [found for item in key for found in objects_in_key(item)]
+    return [key] if isinstance(key, (Tensor, Instance, Device)) else []
 
 
 def key_once_loaded(key: Any, device_name: Callable[[Device], str]) -> Any:

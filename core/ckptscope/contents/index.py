@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptscope import limits
-from ckptscope.contents.entries import entries, key_parts, label
+from ckptscope.contents.entries import entries, label, objects_in_key
 from ckptscope.devices import looks_like_accelerator
 from ckptscope.errors import over_limit
 from ckptscope.pickles.records import Device, Global, Instance
@@ -126,10 +126,10 @@ class Index:
                     self._spend(len(key := prefix + key))
                 self.tensors.append(tuple.__new__(NamedTensor, (key, child)))  # Twice as fast as calling the class.
                 continue
-            parts = key_parts(key)
-            if any(isinstance(part, Device) for part in parts):
-                self.device_keys.setdefault(name, []).append(key)
-            if any(isinstance(part, (Tensor, Instance, Device)) for part in parts):
+            objects = () if isinstance(key, (str, int)) else objects_in_key(key)
+            if objects:
+                if any(isinstance(part, Device) for part in objects):
+                    self.device_keys.setdefault(name, []).append(key)
                 self._visit(f"{prefix}{label(key, position)} (key)", key, depth + 1)
             elif isinstance(key, str) and looks_like_accelerator(key):
                 self.device_like_strings.append((prefix + key, key))

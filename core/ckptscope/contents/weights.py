@@ -25,6 +25,10 @@ _USUAL_NAMES = ("state_dict", "model", "model_state_dict", "module", "net")
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 256
 
 
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
+
+
 def is_model(value: Any) -> bool:
     return is_module(value) or is_script_module(value)
 

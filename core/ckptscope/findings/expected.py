@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.contents.weights import find_parts, select, weights_name, wrapper_prefix
+from ckptscope.contents.weights import Selection, find_parts, is_extra_state, select, weights_name, wrapper_prefix
 from ckptscope.errors import CkptscopeError
 from ckptscope.formats import open_checkpoint
 from ckptscope.jobs import Job
@@ -16,12 +16,7 @@ Shapes = dict[str, tuple[int, ...] | None]
 _IN_EXTRA_STATE = re.compile(r"(^|\.)_extra_state\.").search
 
 
-def is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == "_extra_state"
-
-
-def saved_shapes(checkpoint: Checkpoint, name: str) -> Shapes:
-    selection = select(checkpoint, name, enter_models=False)
+def saved_shapes(selection: Selection) -> Shapes:
     shapes: Shapes = {key: tensor.shape for key, tensor in selection.tensors() if not _IN_EXTRA_STATE(key)}
     for key in selection.value if isinstance(selection.value, dict) else ():
         if isinstance(key, str) and key.startswith(selection.prefix) and is_extra_state(key):
@@ -37,16 +32,16 @@ def of_file(location: str, job: Job) -> Shapes:
     with open_checkpoint(location, job) as other:
         if broken := [problem for problem in other.problems if problem.code in ("missing-shard", "bad-index")]:
             raise CkptscopeError(f"{other.name} is incomplete, so its keys cannot be compared. {broken[0].message}")
-        return saved_shapes(other, weights_name(other))
+        return saved_shapes(select(other, weights_name(other), enter_models=False))
 
 
 def best_fitting_part(checkpoint: Checkpoint, expected: Shapes) -> str:
     """Of a file with several models, such as a GAN's, the one that is meant."""
 
     def fit(name: str) -> int:
-        saved = saved_shapes(checkpoint, name)
+        saved = saved_shapes(select(checkpoint, name, enter_models=False))
         prefix = wrapper_prefix(list(saved))
         return sum(shape in (expected.get(k, 0), expected.get(k.removeprefix(prefix), 0)) for k, shape in saved.items())
 
     models = [part.name for part in find_parts(checkpoint) if part.role == "model" and part.name]
-    return max([weights_name(checkpoint), *models], key=fit)
+    return max(dict.fromkeys([weights_name(checkpoint), *models]), key=fit)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptscope.checkpoint import Checkpoint
 from ckptscope.contents.index import NamedTensor
-from ckptscope.contents.weights import Part, find_parts, select, weights_name
+from ckptscope.contents.weights import Part, Selection, find_parts, select, weights_name
 from ckptscope.findings.expected import Shapes, best_fitting_part, of_file, of_model
 from ckptscope.findings.model import CheckOptions
 from ckptscope.jobs import Job
@@ -44,8 +44,12 @@ class Subject:
         return of_file(self.options.against, self.job) if self.options.against else None
 
     @functools.cached_property
+    def selection(self) -> Selection:
+        return select(self.checkpoint, self.weights_name, enter_models=False)
+
+    @functools.cached_property
     def weights(self) -> list[NamedTensor]:
-        return select(self.checkpoint, self.weights_name, enter_models=False).tensors()
+        return self.selection.tensors()
 
     @functools.cached_property
     def built_model(self) -> dict[str, Any] | None:

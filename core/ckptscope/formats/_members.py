@@ -10,7 +10,8 @@ from ckptscope.parsing import parse_errors
 from ckptscope.sources import ByteSource, MemorySource
 from ckptscope.sources.compressed import Inflated, spool
 
-_COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7z", b"\x28\xb5\x2f\xfd")
+CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bzip2", b"\xfd7z": "xz"}
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _SMALL = 256 << 10
 NO_DIRECTORY = Problem("truncated", "The zip's directory, at the end of the file, is missing.")
 
@@ -27,7 +28,7 @@ def may_be_checkpoint(head: bytes) -> bool:
 
 def may_hide_devices(source: ByteSource) -> bool:
     """Of a member that did not open: it is compressed, or a pickle that speaks of storages."""
-    if (head := source.peek(0, 512)).startswith(_COMPRESSED):
+    if (head := source.peek(0, 512)).startswith((*CODECS, _ZSTANDARD)):
         return True
     return is_pickle(head) and b"Storage" in source.peek(0, _SMALL)
 

@@ -139,20 +139,23 @@ def _open_metadata(folder: str, opened: str) -> dict[str, ByteSource]:
         ) from None
 
 
+def _merged_entry(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(entries) == 1 or "chunks" not in entries[0]:
+        return entries[0]
+    # Every rank lists a tensor that is not split.
+    chunks = {tuple(array("q", chunk.attributes["offsets"])): chunk for entry in entries for chunk in entry["chunks"]}
+    return {**entries[0], "chunks": list(chunks.values())}
+
+
 def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    merged: dict[str, Any] = {"state_dict_metadata": {}, "storage_data": {}, "planner_data": {}}
+    merged: dict[str, Any] = {"storage_data": {}, "planner_data": {}}
+    by_name: dict[str, list[dict[str, Any]]] = {}
     for part in parts:
         merged["storage_data"] |= part["storage_data"]
         merged["planner_data"] |= part.get("planner_data") or {}
         for name, entry in part["state_dict_metadata"].items():
-            known = merged["state_dict_metadata"].setdefault(name, {**entry.attributes})
-            if "chunks" in known and len(parts) > 1:
-                # Every rank lists a tensor that is not split.
-                chunks = [*known["chunks"], *entry.attributes["chunks"]]
-                known["chunks"] = list(
-                    {tuple(array("q", chunk.attributes["offsets"])): chunk for chunk in chunks}.values()
-                )
-    return merged
+            by_name.setdefault(name, []).append(entry.attributes)
+    return merged | {"state_dict_metadata": {name: _merged_entry(entries) for name, entries in by_name.items()}}
 
 
 def read(probe: Probe) -> Checkpoint | None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from ckptscope.checkpoint import Checkpoint
-from ckptscope.formats._members import bundled, may_be_checkpoint, open_member, unwrapped
+from ckptscope.formats._members import CODECS, bundled, may_be_checkpoint, open_member, unwrapped
 from ckptscope.formats._probe import Probe
 from ckptscope.formats._tar import tar_members
 from ckptscope.sources.compressed import inflate, spool
 
 ORDER = 70
-_CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bzip2", b"\xfd7z": "xz"}
 
 
 def read(probe: Probe) -> Checkpoint | None:
-    if codec := _CODECS.get(probe.head[:3]):
+    if codec := CODECS.get(probe.head[:3]):
         if not may_be_checkpoint(next(inflate(probe.source, codec), b"")):
             return None
         return unwrapped(

@@ -18,7 +18,7 @@ from ckptscope.loading.results import LoadOptions, Run
 from ckptscope.loading.worker_process import inspect_model
 from ckptscope.model_spec import parse_spec
 from ckptscope.pickles.records import Instance
-from ckptscope.saving.results import require_whole
+from ckptscope.saving.checks import require_whole
 from ckptscope.steps import MAP_STYLES, Effect, NotApplicable, Setting, Step
 from ckptscope.strategies import all_strategies, strategy
 from ckptscope.tensors import Tensor

@@ -100,6 +100,13 @@ class Ordered(dict[Any, Any]):
         self.state = state
 
 
+def metadata_of(state_dict: Any) -> dict[Any, Any] | None:
+    """A state dict's `_metadata`, if it has any that is sound."""
+    attributes = state_dict.state if isinstance(state_dict, Ordered) else None
+    metadata = attributes.get("_metadata") if isinstance(attributes, dict) else None
+    return metadata if isinstance(metadata, dict) else None
+
+
 class Size(tuple[int, ...]):
     """A torch.Size."""
 

@@ -15,22 +15,16 @@ from ckptscope.dtypes import CAST_TARGETS, ITEM_BYTES, is_floating
 from ckptscope.errors import CkptscopeError, UsageError
 from ckptscope.jobs import Job
 from ckptscope.parsing import collector_paused, parse_errors
-from ckptscope.pickles.records import Ordered
+from ckptscope.pickles.records import Ordered, metadata_of
 from ckptscope.saving.atomic import atomic_file, local_destination
+from ckptscope.saving.checks import require_whole, spare_the_original, warn_of_losses, what_stays
 from ckptscope.saving.conversion import DROPPED, Converter
 from ckptscope.saving.crcs import CrcWatch, failed_crcs
 from ckptscope.saving.extracts import StoragePlan
 from ckptscope.saving.placement import Placement
 from ckptscope.saving.renaming import dotted_prefix, rename_keys
 from ckptscope.saving.repairs import Repairs
-from ckptscope.saving.results import (
-    Remarks,
-    SaveResult,
-    require_whole,
-    spare_the_original,
-    warn_of_losses,
-    what_stays,
-)
+from ckptscope.saving.results import Remarks, SaveResult
 from ckptscope.saving.safetensors_writer import SafetensorsLayout
 from ckptscope.saving.torch_writer import TorchLayout
 from ckptscope.saving.verify import check_exported
@@ -69,7 +63,7 @@ def _selected(checkpoint: Checkpoint, repairs: Repairs) -> Any:
     labelled = ((label(key, at), child) for at, (key, child) in enumerate(entries(value) or ()))
     part = Ordered((key, child) for key, child in labelled if key.startswith(prefix))
     part.state = dict(value.state) if isinstance(value, Ordered) and isinstance(value.state, dict) else None
-    if part.state and isinstance(metadata := part.state.get("_metadata"), dict):
+    if part.state and (metadata := metadata_of(part)) is not None:
         part.state["_metadata"] = {k: v for k, v in metadata.items() if f"{label(k, 0)}.".startswith(prefix)}
     rename_keys(part, prefix, "")
     return part

@@ -18,16 +18,9 @@ from ckptscope.pickles.inert import Document
 from ckptscope.pickles.parallel import parallel_wrappers
 from ckptscope.pickles.retag import retag
 from ckptscope.saving.atomic import atomic_file, atomic_folder, local_destination
+from ckptscope.saving.checks import require_whole, spare_the_original, warn_of_losses, what_stays
 from ckptscope.saving.placement import Placement
-from ckptscope.saving.results import (
-    Move,
-    Remarks,
-    SaveResult,
-    require_whole,
-    spare_the_original,
-    warn_of_losses,
-    what_stays,
-)
+from ckptscope.saving.results import Move, Remarks, SaveResult
 from ckptscope.saving.verify import check_remapped
 from ckptscope.sinks import Sink
 from ckptscope.tensors import Storage

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ckptscope.errors import CkptscopeError
-from ckptscope.pickles.records import Ordered
+from ckptscope.pickles.records import Ordered, metadata_of
 
 
 def dotted_prefix(prefix: str) -> str:
@@ -38,7 +38,6 @@ def rename_keys(state: dict[Any, Any], strip: str, add: str) -> dict[str, str]:
             )
     state.clear()
     state.update((new_names.get(key, key), value) for key, value in items)
-    attributes = getattr(state, "state", None)
-    if isinstance(attributes, dict) and isinstance(attributes.get("_metadata"), dict):
-        attributes["_metadata"] = _rename_metadata(attributes["_metadata"], strip, add)
+    if isinstance(state, Ordered) and (metadata := metadata_of(state)) is not None:
+        state.state["_metadata"] = _rename_metadata(metadata, strip, add)
     return {old: new for old, new in new_names.items() if old != new}

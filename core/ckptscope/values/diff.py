@@ -37,11 +37,11 @@ def _by_name(checkpoint: Checkpoint, notes: list[str]) -> dict[str, Any]:
                 start + name[len(start + prefix) :] if name.startswith(start + prefix) else name: value
                 for name, value in found.items()
             }
-    if any(_COMPILED in name for name in found) and len(
-        bare := {n.replace(_COMPILED, "."): v for n, v in found.items()}
-    ) == len(found):
-        notes.append(f"torch.compile's {_COMPILED[1:]!r} in {checkpoint.name} was ignored.")
-        return bare
+    if any(_COMPILED in name for name in found):
+        bare = {name.replace(_COMPILED, "."): value for name, value in found.items()}
+        if len(bare) == len(found):
+            notes.append(f"torch.compile's {_COMPILED[1:]!r} in {checkpoint.name} was ignored.")
+            return bare
     return found
 
 
@@ -99,7 +99,7 @@ def _compare_tensors(name: str, a: Tensor, b: Tensor, job: Job) -> Change | None
     if a.device and b.device and a.device != b.device:
         what.insert(0, "device")
     gaps: list[tuple[float, float]] = []
-    has_data = [not t.missing and bool(t.storages or t.chunks) for t in (a, b)]
+    has_data = [not t.missing and bool(t.pieces) for t in (a, b)]
     if a.shape == b.shape and all(has_data):
         pieces = [
             [viewable(t)[0], *(part for _, part in t.parts if t.storage or part is not viewable(t)[0])] for t in (a, b)

@@ -16,9 +16,9 @@ from ckptscope.devices import canonical, is_accelerator
 from ckptscope.errors import CkptscopeError, Unreadable, UsageError, damaged
 from ckptscope.formats import legacy, open_checkpoint
 from ckptscope.jobs import Job
+from ckptscope.saving.checks import require_whole
 from ckptscope.saving.crcs import failed_crcs
 from ckptscope.saving.placement import Placement
-from ckptscope.saving.results import require_whole
 from ckptscope.sources import ByteSource, MemorySource
 from ckptscope.tensors import Storage, Tensor
 from ckptscope.text import listed

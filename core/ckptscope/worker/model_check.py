@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ckptscope.contents.weights import is_extra_state
 from ckptscope.errors import CkptscopeError
 from ckptscope.model_spec import ModelSpec
 from ckptscope.worker.no_memory import LargeResultsOnMeta, NoMemory, Origin, prepare_torch
@@ -42,6 +43,12 @@ def _unregistered(model: torch.nn.Module, origins: dict[int, Origin]) -> Iterato
                 }
 
 
+def _shape(name: str, value: Any) -> list[int] | None:
+    """None where any will do."""
+    is_fixed = isinstance(value, torch.Tensor) and not is_extra_state(name) and not torch.nn.parameter.is_lazy(value)
+    return list(value.shape) if is_fixed else None
+
+
 def main(request: dict[str, Any], _channel: object) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     spec, mode = ModelSpec(*request["model"]), NoMemory()
@@ -61,11 +68,7 @@ def main(request: dict[str, Any], _channel: object) -> dict[str, Any]:
     with mode:
         state = model.state_dict(keep_vars=True)
     shapes = {
-        name: None
-        if not isinstance(value, torch.Tensor)
-        or name.rpartition(".")[2] == "_extra_state"
-        or torch.nn.parameter.is_lazy(value)
-        else list(value.shape)
+        name: _shape(name, value)
         for name, value in state.items()
         if name.endswith("_extra_state") or isinstance(value, torch.Tensor)
     }

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ckptscope.findings.model import ERROR, Finding, finding
 from ckptscope.findings.subject import Subject
+from ckptscope.saving.checks import damage
 from ckptscope.saving.repairs import Fix, Repairs
-from ckptscope.saving.results import damage
 from ckptscope.text import listed
 
 ORDER = 10

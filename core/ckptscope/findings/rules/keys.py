@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptscope.contents.index import dotted
-from ckptscope.contents.weights import is_model, select
-from ckptscope.findings.expected import Shapes, is_extra_state, saved_shapes
+from ckptscope.contents.weights import is_extra_state, is_model
+from ckptscope.findings.expected import Shapes, saved_shapes
 from ckptscope.findings.model import ERROR, Finding, finding
 from ckptscope.findings.subject import Subject
-from ckptscope.pickles.records import Ordered
+from ckptscope.pickles.records import metadata_of
 from ckptscope.saving.repairs import Fix, Repairs
 from ckptscope.text import counted, format_shape, listed
 
@@ -26,8 +26,7 @@ def _is_excused(state: Any, name: str) -> bool:
     if not name.endswith("num_batches_tracked"):
         return False
     # BatchNorm fills its counter in, unless the file says that it was saved with one.
-    metadata = state.state.get("_metadata") if isinstance(state, Ordered) and isinstance(state.state, dict) else None
-    module = metadata.get(name.rpartition(".")[0]) if isinstance(metadata, dict) else None
+    module = (metadata_of(state) or {}).get(name.rpartition(".")[0])
     return not isinstance(module, dict) or module.get("version") in (None, 1)
 
 
@@ -69,7 +68,7 @@ def find(subject: Subject) -> Iterator[Finding]:
     if subject.expected is None:
         return
     inside = subject.weights_name
-    saved, expected = saved_shapes(subject.checkpoint, inside), subject.expected
+    saved, expected = saved_shapes(subject.selection), subject.expected
     missing = {name: shape for name, shape in expected.items() if name not in saved}
     unexpected = {name: shape for name, shape in saved.items() if name not in expected}
     pairs = {name: name for name in saved if name in expected}
@@ -79,7 +78,6 @@ def find(subject: Subject) -> Iterator[Finding]:
     def keyed(names: list[str]) -> list[str]:
         return [dotted(inside, name) for name in names]
 
-    state = select(subject.checkpoint, inside, enter_models=False).value
     for _ in range(_MOST_RENAMES):
         if not (rename := _best_rename(unexpected, missing)) or not rename[2]:
             break
@@ -103,7 +101,7 @@ def find(subject: Subject) -> Iterator[Finding]:
             del unexpected[name], missing[target]
     ties = subject.built_model["ties"] if subject.built_model else []
     tied_to_saved = {name for names in ties if not saved.keys().isdisjoint(names) for name in names}
-    for names in _grouped([name for name in missing if not _is_excused(state, name)]):
+    for names in _grouped([name for name in missing if not _is_excused(subject.selection.value, name)]):
         message = f"The file lacks {counted(len(names), 'key')} of the model: {listed(names)}. {share}"
         advice = "Those would keep their initial values. Check the model's version and arguments."
         if tied_to_saved.issuperset(names):
