@@ -164,9 +164,10 @@ def test_a_wrapped_extra_file_is_refused_rather_than_unwrapped(tmp_path, remap):
         remap(tmp_path / "script", "cpu")
 
 
-def test_every_member_of_a_bundle_is_remapped_or_reported(tmp_path, remap):
+@pytest.mark.parametrize("cut", [300, 500])
+def test_every_member_of_a_bundle_is_remapped_or_reported(tmp_path, remap, cut):
     dumped = files.dump((None, torch.ones(2)), tmp_path / "inner", "cuda:0", protocol=0).read_bytes()
-    members = {"old.pkl": dumped, "cut.pkl": dumped[:-300], "m.pth.tar": gzip.compress(dumped), "notes": b"a\nb\n"}
+    members = {"old.pkl": dumped, "cut.pkl": dumped[:-cut], "m.pth.tar": gzip.compress(dumped), "notes": b"a\nb\n"}
     members |= {f"{n}.pt": files.to_bytes(torch.ones(1), "cuda:0") for n in range(30)}
     source, before = files.zipped(tmp_path / "f", members, zipfile.ZIP_DEFLATED), psutil.Process().num_fds()
     with ckptscope.open(source):

@@ -30,7 +30,8 @@ def may_hide_devices(source: ByteSource) -> bool:
     """Of a member that did not open: it is compressed, or a pickle that speaks of storages."""
     if (head := source.peek(0, 512)).startswith((*CODECS, _ZSTANDARD)):
         return True
-    return is_pickle(head) and b"Storage" in source.peek(0, _SMALL)
+    start = source.peek(0, _SMALL) if is_pickle(head) else b""
+    return b"Storage" in start or b"_load_from_bytes" in start
 
 
 def open_member(probe: Probe, source: ByteSource) -> Checkpoint | None:
