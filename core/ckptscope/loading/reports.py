@@ -92,7 +92,7 @@ def _step_cell(step: StepResult | None, field: str) -> object:
 def to_csv(comparison: Comparison) -> str:
     """One row a step, each with its run's totals."""
     of_run = ["strategy", "status", "cache", "seconds", "peak_host_bytes", "peak_device_bytes"]
-    of_step = [field.name for field in dataclasses.fields(StepResult)]
+    of_step = [field.name for field in dataclasses.fields(StepResult) if field.name != "devices"]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["file", "device", "predicted", *of_run, *(f"step_{name}" for name in of_step)])

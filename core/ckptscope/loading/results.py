@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ckptscope.model.devices import kind_of
+from ckptscope.model.devices import gpus_of, is_several, kind_of
 
 COMPARISON_VERSION = 1
 COMPARISON_KIND = "ckptscope comparison"
@@ -21,6 +21,10 @@ class LoadOptions:
 
     No `strategies` means each that differs for this device, but for those in `without`.
     No `select` means the likeliest weights.
+
+    `device` may list several, as "cuda:0,cuda:1", or "cuda:0,cpu" for one GPU that spills to the host.
+    `gpu_sizes` has the bytes of each of those GPUs, or one size for all, and binds a measured run too.
+    `gpu_memory` is a size for each that only predictions assume. `dtype` is what the model is cast to.
     """
 
     device: str = "cpu"
@@ -35,11 +39,22 @@ class LoadOptions:
     gpu_memory: int | None = None
     python: str | None = None
     without: tuple[str, ...] = ()
+    gpu_sizes: tuple[int, ...] = ()
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class DeviceUsage:
+    """What one device holds at a moment: in tensors, in the allocator's blocks, and by the driver's count."""
+
+    allocated: int | None = None
+    reserved: int | None = None
+    driver: int | None = None
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A point on a run's curves. Host figures are above the baseline; devices are summed."""
+    """A point on a run's curves. Host figures are above the baseline. The GPUs' are the sums of `devices`."""
 
     time: float
     private: int
@@ -47,6 +62,7 @@ class Sample:
     allocated: int | None = None
     reserved: int | None = None
     driver: int | None = None
+    devices: dict[str, DeviceUsage] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -68,14 +84,46 @@ class StepResult:
     allocated_bytes: int | None
     reserved_bytes: int | None
     driver_bytes: int | None
+    devices: dict[str, DeviceUsage] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class DevicePeaks:
-    """The most that a run held on one device: in tensors, and in the allocator's blocks."""
+    """The most that a run held on one device: in tensors, and in the allocator's blocks; and what crossed to it.
+
+    `fits` holds the blocks against `free_bytes`, the room that the device had or was assumed to have.
+    """
 
     peak_bytes: int | None = None
     peak_reserved_bytes: int | None = None
+    host_to_device_bytes: int | None = None
+    device_to_host_bytes: int | None = None
+    free_bytes: int | None = None
+    fits: bool | None = None
+
+
+@dataclass(frozen=True)
+class DeviceShare:
+    """What a plan gives one device: the tensors, what the allocator reserves for them, and the room that it had."""
+
+    weights_bytes: int
+    reserved_bytes: int
+    size_bytes: int | None
+    blocks: int
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    """A model spread over devices by whole blocks.
+
+    `device_map` goes by the model's names, as accelerate and `from_pretrained` take it. `file_map` says the same
+    by the file's full dotted names, for `remap`. In both, a key stands for all that lies under it.
+    `shares` has each GPU, and then "cpu" if anything is left there.
+    """
+
+    device_map: dict[str, str] = field(hash=False)
+    file_map: dict[str, str] = field(hash=False)
+    shares: dict[str, DeviceShare] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -119,6 +167,16 @@ class Run:
     start_host_bytes: int | None = None
     start_mapped_bytes: int | None = None
     needs_ckptscope: bool = False
+    # Where the run is to put each part of the model. With one target, that is {"": target}.
+    device_map: dict[str, str] = field(default_factory=dict, hash=False)
+    # The tensors that a run over several devices left elsewhere than its map says.
+    misplaced: tuple[str, ...] = ()
+
+    def is_on(self, target: str) -> bool:
+        """Whether the model ended on `target`; or, where that lists several devices, as the map says."""
+        if is_several(target):
+            return bool(self.device_map) and self.model_device is not None and not self.misplaced
+        return self.model_device == target
 
 
 @dataclass(frozen=True)
@@ -127,7 +185,8 @@ class Comparison:
 
     `skipped` gives the reason for each strategy that was left out. A prediction has no times.
     `recommended` is the best of all, and `recommended_plain` the best that needs only torch.
-    `device_free_bytes` is the room that the target had, or was assumed to have.
+    `device_free_bytes` is the room that the target had, or was assumed to have; that of several is summed.
+    `plan` is there when `device` lists several. `advice` says what would fit, when the GPUs cannot hold the model.
     """
 
     kind: str = field(default=COMPARISON_KIND, kw_only=True)
@@ -146,6 +205,14 @@ class Comparison:
     recommended_plain: str | None = None
     device_free_bytes: int | None = None
     hardware: str = ""
+    dtype: str | None = None
+    plan: DevicePlan | None = None
+    advice: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        """The accelerators that `device` names."""
+        return gpus_of(self.device)
 
     @property
     def uses_gpu(self) -> bool:

@@ -6,7 +6,7 @@ import re
 import textwrap
 import typing
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ckptscope.base.errors import CkptscopeError
@@ -53,6 +53,10 @@ class Setting:
     # Whether `pick` leaves keys out, and why only `load_state_dict` can match the keys, if that is so.
     leaves_keys_out: bool = False
     needs_load_state_dict: str = ""
+    # What the model is cast to, by torch's name for it. Empty leaves it as it is built.
+    dtype: str = ""
+    # The plan, where `device` lists several. The steps then have the variable `device_map`, and no `device`.
+    device_map: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 class Effect(NamedTuple):

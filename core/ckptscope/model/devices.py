@@ -68,3 +68,32 @@ def parse_target(text: str) -> str:
                 f"your own with its index, like {kind}:0."
             )
     return canonical(match[0])
+
+
+def is_several(target: str) -> bool:
+    """Whether a target lists devices to spread a model over."""
+    return "," in target
+
+
+def gpus_of(target: str) -> tuple[str, ...]:
+    """The accelerators in a target that `parse_targets` gave."""
+    return tuple(filter(is_accelerator, target.split(",")))
+
+
+def parse_targets(text: str) -> str:
+    """One device, or several joined by commas, in one spelling. A bare number is that CUDA device.
+
+    The host takes what several GPUs cannot hold, so "cpu" is kept only after a lone GPU.
+    """
+    words = [word for word in re.split(r"[,\s]+", re.sub(r"\s*:\s*", ":", text)) if word] or [text]
+    devices = [parse_target(f"cuda:{word}" if re.fullmatch("[0-9]+", word) else word) for word in words]
+    if twice := [device for at, device in enumerate(devices) if device in devices[:at]]:
+        raise UsageError(f"{text!r} names {twice[0]} twice; give each device once, as in cuda:0,cuda:1.")
+    gpus = list(filter(is_accelerator, devices))
+    if len({kind_of(gpu) for gpu in gpus}) > 1:
+        raise UsageError(
+            f"{text!r} mixes kinds of GPU, and torch uses one kind at a time; write it like cuda:0,cuda:1."
+        )
+    if len(gpus) > 1:
+        return ",".join(gpus)
+    return ",".join(sorted(devices, key=lambda device: device == "cpu"))
