@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckptscope.api.opening import open
     from ckptscope.api.remapping import remap
     from ckptscope.api.saved import open_comparison
+    from ckptscope.api.tracing import trace
     from ckptscope.base.errors import (
         AccessRefused,
         Cancelled,
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
         Sample,
         StepResult,
     )
+    from ckptscope.loading.tracing.results import LineDevice, Trace, TracedModel, TraceFinding, TraceStep
     from ckptscope.model.checkpoint import Checkpoint, Problem
     from ckptscope.model.contents.index import NamedTensor
     from ckptscope.model.contents.places import Place
@@ -91,6 +93,7 @@ __all__ = [
     "Format",
     "Info",
     "Job",
+    "LineDevice",
     "MachineProblem",
     "Measurement",
     "Move",
@@ -113,6 +116,10 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "TensorView",
+    "Trace",
+    "TraceFinding",
+    "TraceStep",
+    "TracedModel",
     "UnknownTensor",
     "Unreadable",
     "UsageError",
@@ -127,6 +134,7 @@ __all__ = [
     "open_comparison",
     "predict",
     "remap",
+    "trace",
 ]
 
 # Each name is imported when it is first used, so that a command pays only for what it needs.
@@ -140,6 +148,7 @@ _NAMES_BY_MODULE = {
     "api.opening": "open",
     "api.remapping": "remap",
     "api.saved": "open_comparison",
+    "api.tracing": "trace",
     "base.errors": "AccessRefused Cancelled CkptscopeError DestinationExists DeviceMissing Failure "
     "OutOfResource Unreadable UsageError",
     "base.jobs": "CancelToken Job Progress",
@@ -148,6 +157,7 @@ _NAMES_BY_MODULE = {
     "loading.forecast": "Forecast",
     "loading.results": "Comparison DeviceInfo DevicePeaks DevicePlan DeviceShare DeviceUsage MachineProblem "
     "Run RunUpdate Sample StepResult",
+    "loading.tracing.results": "LineDevice Trace TracedModel TraceFinding TraceStep",
     "model.checkpoint": "Checkpoint Problem",
     "model.contents.index": "NamedTensor",
     "model.contents.places": "Place",

@@ -21,14 +21,14 @@ AS_A_READER = """
 import os, sys
 from ckptscope.base import page_cache, system
 from ckptscope.base.jobs import Job
-from ckptscope.loading.runner import _prepare_cache
+from ckptscope.loading.runner import prepare_cache
 
 path = f"/proc/self/fd/{os.open(sys.argv[1], os.O_RDONLY)}"
 os.setgid(65534)
 os.setuid(65534)
 assert not os.access(path, os.W_OK)
-print(_prepare_cache([path], Job(), cold=True), [system.is_cached(path) for _ in range(3)])
-print(_prepare_cache([path], Job(), cold=False), system.is_cached(path), system.is_cached(path, share=0.999))
+print(prepare_cache([path], Job(), cold=True), [system.is_cached(path) for _ in range(3)])
+print(prepare_cache([path], Job(), cold=False), system.is_cached(path), system.is_cached(path, share=0.999))
 """
 
 
@@ -77,13 +77,13 @@ def test_a_run_is_warm_only_if_the_file_is(evicted, monkeypatch):
     paths = [str(evicted)]
     with monkeypatch.context() as patch:
         patch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=files.MIB))
-        assert runner._prepare_cache(paths, Job(), cold=False).startswith("unknown")
+        assert runner.prepare_cache(paths, Job(), cold=False).startswith("unknown")
     with monkeypatch.context() as patch:
         patch.setattr(system, "is_cached", lambda path, share: False)
-        assert runner._prepare_cache(paths, Job(), cold=False).startswith("unknown")
-    assert runner._prepare_cache(paths, Job(), cold=False) == "warm"
+        assert runner.prepare_cache(paths, Job(), cold=False).startswith("unknown")
+    assert runner.prepare_cache(paths, Job(), cold=False) == "warm"
 
 
 def test_a_run_is_not_cold_where_that_cannot_be_told(evicted, monkeypatch):
     monkeypatch.setattr(system, "is_cached", lambda path, share: None)
-    assert runner._prepare_cache([str(evicted)], Job(), cold=True).startswith("unknown")
+    assert runner.prepare_cache([str(evicted)], Job(), cold=True).startswith("unknown")

@@ -230,6 +230,12 @@ def take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     return streams
 
 
+def flush_c_streams() -> None:
+    """Writes out what C code has printed, which `os._exit` would lose."""
+    if POSIX:
+        _libc().fflush(None)
+
+
 def kill_tree(pid: int) -> None:
     """Ends a child that has a session of its own and has called `lead_tree`, with whatever it started."""
     with contextlib.suppress(OSError):

@@ -41,7 +41,7 @@ def _total(figures: Iterable[int | None]) -> int | None:
     return None if None in parts else sum(filter(None, parts))
 
 
-def _thinned(samples: list[Sample]) -> tuple[Sample, ...]:
+def thinned(samples: list[Sample]) -> tuple[Sample, ...]:
     """A curve that is short enough to save, and keeps its host peaks."""
     step = max(1, math.ceil(len(samples) / _KEPT_SAMPLES))
     groups = (samples[at : at + step] for at in range(0, len(samples), step))
@@ -187,5 +187,5 @@ class Recording:
             peak_device_bytes=_peak(allocated),
             peak_reserved_bytes=_peak(reserved),
             devices=dict(self._device_peaks),
-            samples=_thinned(samples),
+            samples=thinned(samples),
         )

@@ -24,7 +24,7 @@ SAMPLE_SECONDS = 0.02
 _REPORT_SECONDS = 0.06
 
 
-def _prepare_cache(files: list[str], job: Job, *, cold: bool) -> str:
+def prepare_cache(files: list[str], job: Job, *, cold: bool) -> str:
     """Empties or fills the page cache for these files, and says which it managed."""
     if cold:
         evicted = [system.evict(file) for file in files]
@@ -75,7 +75,7 @@ class _Watcher:
         recording, plan = self._recording, self._plan
         if isinstance(event, messages.Ready):
             self._enter("caching")
-            cache = _prepare_cache(plan.checkpoint.files, self._job, cold=plan.options.cold)
+            cache = prepare_cache(plan.checkpoint.files, self._job, cold=plan.options.cold)
             recording.run = replace(recording.run, cache=cache, torch=event.torch)
             recording.start(event.pid)
         elif isinstance(event, messages.DevicesStarted):

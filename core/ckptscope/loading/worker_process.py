@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import IO, NamedTuple, overload
 
 import ckptscope
 from ckptscope.base import codec, system
@@ -44,10 +44,15 @@ class Ended:
 
 
 class Ending(NamedTuple):
-    """How a worker went without an answer: whether a signal killed it, and what to tell the user."""
+    """How a worker went without an answer: whether a signal killed it, and what to tell the user.
+
+    `cause` is what killed it, to go inside another sentence.
+    """
 
     sentence: str
     killed: bool
+    status: int = 0
+    cause: str = ""
 
 
 def _reply_in(line: bytes) -> Reply | None:
@@ -68,11 +73,12 @@ class Worker:
     """A process at work on one request.
 
     Use it in a `with` block, on one thread: on Linux it dies with the thread that started it.
+    What it prints goes to `log`, if one is given, which is closed with it.
     """
 
-    def __init__(self, python: str | None, request: Request) -> None:
+    def __init__(self, python: str | None, request: Request, log: IO[bytes] | None = None) -> None:
         self.python = interpreter(python)
-        self._log = temporary_file()
+        self._log = log or temporary_file()
         try:
             self._process = subprocess.Popen(
                 [self.python, _ENTRY],
@@ -133,16 +139,17 @@ class Worker:
         status = self._process.wait()
         if status == -getattr(signal, "SIGKILL", 9):
             sentence = "The worker was killed, most likely for using too much host memory; try a leaner strategy."
-            return Ending(sentence, killed=True)
+            return Ending(sentence, killed=True, status=status, cause="SIGKILL, most often for lack of host memory")
         if status < 0:
             sentence = f"The worker was ended by a signal ({signal.strsignal(-status)}); try another strategy or torch."
-            return Ending(sentence, killed=True)
+            return Ending(sentence, killed=True, status=status, cause=f"a signal ({signal.strsignal(-status)})")
         if crash := _WINDOWS_CRASHES.get(status):
-            return Ending(f"The worker crashed ({crash}); try a leaner strategy, or another torch.", killed=True)
+            sentence = f"The worker crashed ({crash}); try a leaner strategy, or another torch."
+            return Ending(sentence, killed=True, status=status, cause=crash)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
         said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         sentence = f"{self.python} stopped with status {status} ({said or 'no message'}); check that interpreter."
-        return Ending(sentence, killed=False)
+        return Ending(sentence, killed=False, status=status)
 
     def __enter__(self) -> Worker:
         return self

@@ -13,6 +13,7 @@ from ckptscope.model.contents.key_edits import Rename
 from ckptscope.model.contents.key_fit import Fit, Wanted
 from ckptscope.model.contents.saved_state import SavedState
 from ckptscope.model.model_spec import ModelSpec
+from ckptscope.worker.trace_messages import TraceReply, TraceRequest
 
 # What stands between the loader and any code in the file.
 Guard = Literal[
@@ -241,9 +242,9 @@ class RunFailed:
     failure: Failure
 
 
-Request = ListDevices | InspectModel | Measure | Proceed
+Request = ListDevices | InspectModel | Measure | Proceed | TraceRequest
 RunEvent = Ready | DevicesStarted | DeviceSample | StepBegan | StepEnded | Measured
-Reply = DeviceList | BuiltModel | RunEvent | RunFinished | RunFailed | Failure
+Reply = DeviceList | BuiltModel | RunEvent | RunFinished | RunFailed | Failure | TraceReply
 
 REQUESTS: tuple[type[Request], ...] = typing.get_args(Request)
 REPLIES: tuple[type[Reply], ...] = typing.get_args(Reply)

@@ -13,6 +13,7 @@ from ckptscope.base.resources import guarded
 from ckptscope.worker.channel import Channel
 from ckptscope.worker.failures import failure_of
 from ckptscope.worker.messages import InspectModel, ListDevices, Measure, Reply, Request
+from ckptscope.worker.trace_messages import TraceScript
 
 
 def _import_torch() -> None:
@@ -46,11 +47,26 @@ def _answer(request: Request, channel: Channel) -> Reply:
     return measure(request, channel)
 
 
+def _trace(request: TraceScript, channel: Channel) -> int:
+    """Outside `guarded`, since the script must have Python's usual limits."""
+    from ckptscope.worker.tracing.script_run import run_script
+
+    try:
+        if request.variables:
+            _import_torch()
+        return run_script(request, channel)
+    except Exception as error:
+        channel.send(failure_of(error))
+        return 1
+
+
 def serve() -> None:
     channel = Channel()
     system.die_with_parent()
     system.lead_tree()
     request = channel.receive()
+    if isinstance(request, TraceScript):
+        sys.exit(_trace(request, channel))
     try:
         with guarded():
             _import_torch()
