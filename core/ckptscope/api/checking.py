@@ -58,6 +58,7 @@ def check(
     against: Source | None = None,
     select: str | None = None,
     python: Path | None = None,
+    trust: bool = False,
     alone: bool = False,
     progress: OnProgress | None = None,
     cancel: CancelToken | None = None,
@@ -69,9 +70,11 @@ def check(
         on: Ask about a machine with this device; "cpu" means one with no GPU. By default, about this one.
         verify: Read every byte, for CRC failures, NaN and Inf.
         model: Match the keys against your model, named as "net.py:Net(3)" or "package.module:Name".
+            "auto" is the model of the folder's config.json, as transformers' from_pretrained loads it.
         against: Match the keys against another checkpoint, given in any of the ways that `path` is.
         select: The subtree that holds the weights.
         python: The interpreter, with torch, that builds the model and lists the devices.
+        trust: Let model="auto" run the code that the config names.
         alone: Open a shard without the rest of its set. It applies to `against` too.
 
     Returns:
@@ -89,6 +92,7 @@ def check(
         against=against.location if isinstance(against, Checkpoint) else optional_path(against),
         select=select,
         python=optional_path(python),
+        trust=trust,
     )
     typed = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
     with contextlib.ExitStack() as stack:

@@ -9,5 +9,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 force_option = click.option("--force", is_flag=True, help="Replace DST if it exists.")
 alone_option = click.option("--alone", is_flag=True, help="Open a shard without the rest of its set.")
 python_option = click.option("--python", type=LOCATION, help="The interpreter, with torch, that workers run in.")
-model_option = click.option("--model", metavar="SPEC", help="Your model: file.py:Name or package.module:Name(args).")
+model_option = click.option(
+    "--model",
+    metavar="SPEC",
+    help="Your model: file.py:Name, package.module:Name(args), or auto for that of the folder's config.json.",
+)
+config_trust_option = click.option("--trust", is_flag=True, help="Let --model auto run the code that the config names.")
 select_option = click.option("--select", metavar="KEY", help="The subtree that holds the weights.")

@@ -7,7 +7,15 @@ import click
 import ckptscope
 from ckptscope.base.text import listed
 from ckptscope.cli import _shared as shared
-from ckptscope.cli._options import LOCATION, alone_option, json_option, model_option, python_option, select_option
+from ckptscope.cli._options import (
+    LOCATION,
+    alone_option,
+    config_trust_option,
+    json_option,
+    model_option,
+    python_option,
+    select_option,
+)
 from ckptscope.findings.model import ERROR, Report
 
 
@@ -29,6 +37,7 @@ def _print_report(report: Report) -> None:
 @click.option("--verify", is_flag=True, help="Read every byte, for CRC failures, NaN and Inf.")
 @click.option("--against", metavar="FILE", type=LOCATION, help="Match the keys against another checkpoint.")
 @model_option
+@config_trust_option
 @select_option
 @python_option
 @alone_option

@@ -81,6 +81,8 @@ class CheckOptions:
     against: str | None = None
     select: str | None = None
     python: str | None = None
+    # Lets `auto` run the code that a config names.
+    trust: bool = False
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,15 @@ def _combined_fix(findings: list[Finding]) -> Fix | None:
     return Fix(fixes[0].label if len({fix.label for fix in fixes}) == 1 else "Fix and Save", repairs)
 
 
-def _verdict(findings: list[Finding], place: str) -> str:
+def _silent_codes(subject: Subject) -> tuple[str, ...]:
+    """from_pretrained, unlike load_state_dict, only warns of keys that it lacks or leaves out."""
+    return (*_SILENT, "missing-key", "unexpected-key") if subject.pretrained_fit else _SILENT
+
+
+def _verdict(subject: Subject, findings: list[Finding], place: str) -> str:
     errors = [found for found in findings if found.severity == ERROR]
     if errors:
-        loud = [found for found in errors if found.stops_load or found.code not in _SILENT]
+        loud = [found for found in errors if found.stops_load or found.code not in _silent_codes(subject)]
         more = f" ({counted(len(errors) - 1, 'more error')})" if len(errors) > 1 else ""
         start = f"Will not load {place}" if loud else f"Loads {place}, but will not work"
         return f"{start}. {(loud or errors)[0].message}{more}"
@@ -77,11 +82,13 @@ def _headline(subject: Subject, findings: list[Finding], place: str) -> tuple[st
         return f"Plain {call} fails {place}" if call else f"Will not load {place}", cause
     if errors and errors[0].code == "dangerous-call":
         return "Not safe to load", errors[0].message
-    if mismatches := [found for found in errors if found.code in _ABOUT_KEYS]:
-        return "load_state_dict fails", mismatches[0].message
+    if mismatches := [
+        found for found in errors if found.code in _ABOUT_KEYS and found.code not in _silent_codes(subject)
+    ]:
+        return "from_pretrained fails" if subject.pretrained_fit else "load_state_dict fails", mismatches[0].message
     if errors:
         return f"Loads {place}, but will not work", errors[0].message
-    headline, _, cause = _verdict(findings, place).partition(". ")
+    headline, _, cause = _verdict(subject, findings, place).partition(". ")
     return headline.removesuffix("."), cause
 
 
@@ -120,7 +127,7 @@ def check(
     fix = _combined_fix(findings)
     unfixed = [found.code for found in findings if found.severity == ERROR and not found.fix]
     return Report(
-        _verdict(findings, place),
+        _verdict(subject, findings, place),
         severity,
         tuple(findings),
         fix,

@@ -18,7 +18,8 @@ from ckptscope.model.contents.saved_state import SavedState, Shapes, best_fittin
 from ckptscope.model.contents.weights import Part, Selection, find_parts, select, weights_name
 from ckptscope.model.crcs import failed_crcs
 from ckptscope.model.devices import is_accelerator
-from ckptscope.model.model_spec import parse_spec
+from ckptscope.model.model_spec import spec_for
+from ckptscope.model.pretrained import PretrainedFit
 from ckptscope.model.tensors import Piece
 from ckptscope.worker.messages import BuiltModel
 
@@ -121,4 +122,10 @@ class Subject:
         """What a worker saw when it built the user's model."""
         if not self.options.model:
             return None
-        return inspect_model(parse_spec(self.options.model), self._candidates, self.options.python, self.job)
+        spec = spec_for(self.options.model, self.checkpoint, trust=self.options.trust)
+        return inspect_model(spec, self._candidates, self.options.python, self.job)
+
+    @property
+    def pretrained_fit(self) -> PretrainedFit | None:
+        """Set where from_pretrained, and not load_state_dict, is what will read the file."""
+        return self.built_model.pretrained_fit if self.built_model else None

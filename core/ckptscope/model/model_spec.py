@@ -1,4 +1,7 @@
-"""A user's model, named as `file.py:Name` or `package.module:Name`, with optional literal arguments."""
+"""A user's model, named as `file.py:Name` or `package.module:Name`, with optional literal arguments.
+
+`auto` names the model that the config.json beside a checkpoint describes.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,25 @@ import re
 from typing import NamedTuple
 
 from ckptscope.base.errors import CkptscopeError, UsageError
+from ckptscope.model.checkpoint import Checkpoint
+from ckptscope.model.pretrained import Pretrained, read_pretrained
 
+AUTO = "auto"
 _SPEC = re.compile(r"(.+?\.py|[\w.]+):([^\W\d][\w.]*)\s*(\(.*\))?", re.DOTALL)
 
 
 class ModelSpec(NamedTuple):
-    """`file` is empty for an installed module. `call` is the expression that builds the model."""
+    """`file` is empty for an installed module. `call` is the expression that builds the model.
+
+    A `pretrained` model has a `call` only once a worker has found its class. That call reads the variable `folder`.
+    """
 
     module: str
     file: str
     folder: str
     name: str
     call: str
+    pretrained: Pretrained | None = None
 
     def import_lines(self) -> list[str]:
         """The lines that bring `name` into a script, after `import sys`."""
@@ -27,6 +37,21 @@ class ModelSpec(NamedTuple):
         if all(part.isidentifier() for part in self.module.split(".")):
             return [*lines, f"from {self.module} import {self.name}"]
         return [*lines, f"{self.name} = __import__('runpy').run_path({self.file!r})[{self.name!r}]"]
+
+
+def is_auto(text: str | None) -> bool:
+    return (text or "").strip().lower() == AUTO
+
+
+def pretrained_spec(pretrained: Pretrained) -> ModelSpec:
+    return ModelSpec("transformers", "", pretrained.folder, "transformers", "", pretrained)
+
+
+def spec_for(text: str, checkpoint: Checkpoint, *, trust: bool, dtype: str = "") -> ModelSpec:
+    """The model that a user named for this checkpoint. `trust` and `dtype` matter only to `auto`."""
+    if is_auto(text):
+        return pretrained_spec(read_pretrained(checkpoint, trust=trust, dtype=dtype))
+    return parse_spec(text)
 
 
 def parse_spec(text: str) -> ModelSpec:
@@ -41,7 +66,7 @@ def parse_spec(text: str) -> ModelSpec:
     except (ValueError, SyntaxError, TypeError):
         raise UsageError(
             f"{text!r} names no model; write file.py:Name or package.module:Name, with literal arguments "
-            "if any, as in net.py:Net(3)."
+            "if any, as in net.py:Net(3); or auto, for a folder with a config.json."
         ) from None
     where, name = match[1], match[2].partition(".")[0]
     if not where.endswith(".py"):

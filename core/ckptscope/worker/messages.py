@@ -13,6 +13,7 @@ from ckptscope.model.contents.key_edits import Rename
 from ckptscope.model.contents.key_fit import Fit, Wanted
 from ckptscope.model.contents.saved_state import SavedState
 from ckptscope.model.model_spec import ModelSpec
+from ckptscope.model.pretrained import PretrainedFit
 from ckptscope.worker.trace_messages import TraceReply, TraceRequest
 
 # What stands between the loader and any code in the file.
@@ -117,6 +118,9 @@ class BuiltModel:
     unregistered: tuple[UnregisteredTensor, ...]
     # The constructor read a tensor's value, and was given zero.
     made_up_values: bool
+    # For a config's model: the spec with its call filled in, and what from_pretrained does, if it reads this file.
+    spec: ModelSpec | None = None
+    pretrained_fit: PretrainedFit | None = None
 
 
 @dataclass(frozen=True)

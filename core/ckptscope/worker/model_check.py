@@ -19,6 +19,8 @@ from ckptscope.worker.messages import BuiltModel, Cause, Parameter, Unregistered
 from ckptscope.worker.model_memory import memory_of
 from ckptscope.worker.no_memory import LargeResultsOnMeta, NoMemory, Origin, lenient_torch
 from ckptscope.worker.observation import held_tensors
+from ckptscope.worker.pretrained_model import find_model, unbuildable
+from ckptscope.worker.pretrained_trial import try_pretrained
 from ckptscope.worker.trial_load import TrialLoad
 from ckptscope.worker.user_model import import_builder
 
@@ -80,6 +82,8 @@ def _is_of_quantization(module_name: str) -> bool:
 
 
 def _failure(spec: ModelSpec, builder: object, error: Exception, where: str) -> CkptscopeError:
+    if spec.pretrained:
+        return unbuildable(spec.pretrained, error)
     step = "check against a state dict that it saved instead (--against)"
     if isinstance(error, TypeError) and _has_wrong_arguments(spec, builder):
         step = "give it the arguments that it needs, as in net.py:Net(3), or name a function that builds it"
@@ -87,7 +91,7 @@ def _failure(spec: ModelSpec, builder: object, error: Exception, where: str) -> 
 
 
 def _call(spec: ModelSpec, builder: object) -> object:
-    return eval(spec.call, {spec.name: builder})
+    return eval(spec.call, {"torch": torch, "folder": spec.folder, spec.name: builder})
 
 
 def _build_on_meta(spec: ModelSpec, builder: object, mode: NoMemory) -> object | None:
@@ -156,12 +160,16 @@ def _wanted(model: torch.nn.Module, state: Mapping[str, object]) -> Wanted:
 
 
 def _examine(spec: ModelSpec, states: Sequence[SavedState]) -> BuiltModel:
+    found = find_model(spec.pretrained) if spec.pretrained else None
+    if found:
+        spec = spec._replace(call=found.call, pretrained=found.pretrained)
     model, mode = _build(spec)
     made_up_values = bool(mode and mode.made_up_values)
     with mode or contextlib.nullcontext():
         state = _own_state(model)
     wanted = _wanted(model, state)
-    unregistered = tuple(_unregistered(model, mode.origins if mode else {}))
+    # A library's own constants are not the user's to register.
+    unregistered = () if found else tuple(_unregistered(model, mode.origins if mode else {}))
     saved = best_fitting(states, wanted.shapes)
     fit = fit_keys(saved, wanted, TrialLoad(model, state, wanted.shapes, saved, mode))
     # These come after the load, which gives lazy parameters their shapes.
@@ -173,6 +181,8 @@ def _examine(spec: ModelSpec, states: Sequence[SavedState]) -> BuiltModel:
         parameters=tuple(parameters),
         unregistered=unregistered,
         made_up_values=made_up_values,
+        spec=spec if found else None,
+        pretrained_fit=try_pretrained(found, saved, model) if found and not found.pretrained.unread else None,
     )
 
 

@@ -9,6 +9,7 @@ import sys
 
 from ckptscope.base.errors import CkptscopeError
 from ckptscope.model.model_spec import ModelSpec
+from ckptscope.worker.pretrained_model import import_transformers
 
 
 def search_also(*folders: str) -> None:
@@ -21,6 +22,9 @@ def search_also(*folders: str) -> None:
 
 def import_builder(spec: ModelSpec) -> object:
     """The class or function that `spec` names."""
+    if spec.pretrained:
+        # Nothing may be imported from the folder, or from beside the user, who may be in it.
+        return import_transformers(spec.pretrained)
     search_also(spec.folder, *filter(None, [os.path.dirname(spec.file)]), os.getcwd())
     sys.argv[1:] = []
     try:

@@ -295,7 +295,7 @@ def _findings(subject: Subject, wanted: Wanted, fit: Fit) -> Iterator[Finding]:
 
 def find(subject: Subject) -> Iterator[Finding]:
     wanted, fit = subject.wanted, subject.fit
-    if wanted and fit and (findings := list(_findings(subject, wanted, fit))):
+    if wanted and fit and not subject.pretrained_fit and (findings := list(_findings(subject, wanted, fit))):
         is_quantized = findings[0].code == "quantized-weights"
         snippet = "" if is_quantized else key_cure.snippet_for(subject, fit)
         yield from (replace(found, snippet=snippet) for found in findings)
