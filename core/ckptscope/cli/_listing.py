@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import gc
 import json
-from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from ckptscope.api.describing import Info, describe_all_but_tensors, describe_tensor
 from ckptscope.base import codec
 from ckptscope.base.text import format_bytes, format_shape, printable, shorten
 from ckptscope.cli._shared import open_file, say, table_lines, warn
 from ckptscope.model.checkpoint import Checkpoint
+from ckptscope.model.contents.index import names_of, tensors_of
 from ckptscope.model.tensors import Tensor
 
-T = TypeVar("T")
 
-
-def _described(checkpoint: Checkpoint, describe: Callable[[Tensor], T]) -> Iterator[T]:
-    """A large file has few kinds of tensor, so each kind is described once."""
-    known: dict[object, T] = {}
-    for _, tensor in checkpoint.tensors:
-        storage, kind = tensor.storage, None
+def _kinds(checkpoint: Checkpoint) -> tuple[list[Tensor], list[int]]:
+    """One tensor of each kind, and each tensor's place in that list. A large file has few kinds to describe."""
+    examples: list[Tensor] = []
+    known: dict[object, int] = {}
+    places = []
+    for tensor in tensors_of(checkpoint.tensors):
+        storage = tensor.storage
+        kind: object = tensor
         if storage and storage.present == storage.nbytes and tensor.kind == "dense" and not tensor.stated_device:
             kind = id(tensor.geometry), tensor.dtype, storage.device, storage.nbytes, tensor.shard
-        if kind is None or kind not in known:
-            known[kind] = describe(tensor)
-        yield known[kind]
+        if (place := known.get(kind)) is None:
+            place = known[kind] = len(examples)
+            examples.append(tensor)
+        places.append(place)
+    return examples, places
 
 
 def _json_fields(tensor: Tensor) -> str:
@@ -41,10 +43,14 @@ def _print_json(checkpoint: Checkpoint, info: Info) -> None:
     report = codec.encode_fields(info)
     del report["tensors"]
     quoted = json.encoder.encode_basestring_ascii
-    tensors = (
-        f'{{"name": {quoted(name)}, {fields}, "storage": {quoted(tensor.storage.key) if tensor.storage else "null"}}}'
-        for (name, tensor), fields in zip(checkpoint.tensors, _described(checkpoint, _json_fields), strict=True)
-    )
+    examples, places = _kinds(checkpoint)
+    fields = [_json_fields(tensor) for tensor in examples]
+    names = map(quoted, names_of(checkpoint.tensors))
+    storages = [quoted(tensor.storage.key) if tensor.storage else "null" for tensor in tensors_of(checkpoint.tensors)]
+    tensors = [
+        f'{{"name": {name}, {fields[place]}, "storage": {storage}}}'
+        for name, place, storage in zip(names, places, storages, strict=True)
+    ]
     print(json.dumps(report)[:-1], ', "tensors": [', ", ".join(tensors), "]}", sep="")
 
 
@@ -56,18 +62,23 @@ def _cells(tensor: Tensor) -> tuple[str, ...]:
     return tensor.device or "–", tensor.dtype, format_shape(tensor.shape), format_bytes(tensor.nbytes), remark
 
 
+def _print_tensors(checkpoint: Checkpoint) -> None:
+    examples, places = _kinds(checkpoint)
+    heading, *lines = table_lines([("Device", "Dtype", "Shape", "Size", ""), *map(_cells, examples)], left=3)
+    names = list(names_of(checkpoint.tensors))
+    if not "".join(names).isprintable():
+        names = [printable(name) for name in names]
+    width = min(100, max(len("Name"), max(map(len, names))))
+    rows = [f"{name.ljust(width)}  {lines[place]}" for name, place in zip(names, places, strict=True)]
+    print(f"\n{'Name':{width}}  {heading}", "\n".join(rows), sep="\n")
+
+
 def _print_text(checkpoint: Checkpoint, info: Info) -> None:
     say(info)
     if info.parameters_unknown:
         say(f"The parameters cannot be counted, since {info.parameters_unknown}.")
     if checkpoint.tensors:
-        heading = ("Device", "Dtype", "Shape", "Size", "")
-        rows = [heading, *_described(checkpoint, _cells)]
-        distinct = list(dict.fromkeys(rows))
-        lines = dict(zip(distinct, table_lines(distinct, left=3), strict=True))
-        names = ["Name", *(printable(name) for name, _ in checkpoint.tensors)]
-        width = min(100, max(map(len, names)))
-        print("".join(f"\n{name:{width}}  {lines[row]}" for name, row in zip(names, rows, strict=True)))
+        _print_tensors(checkpoint)
     if places := list(dict.fromkeys(info.other_devices)):
         print("\nDevices named elsewhere in the file:")
         say(*(f"  {place.device}  {place.kind}  {place.where}" for place in places))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ckptscope.base.errors import Severity, closed
-from ckptscope.model.contents.index import Index, NamedTensor
+from ckptscope.model.contents.index import Index, NamedTensor, tensors_of
 from ckptscope.model.documents import Document
 from ckptscope.model.format import Format
 from ckptscope.model.tensors import Storage, Tensor
@@ -169,13 +169,15 @@ class Checkpoint:
     @functools.cached_property
     def tensor_bytes(self) -> int:
         """Counts each storage once."""
-        composite = [tensor for _, tensor in self.tensors if tensor.parts or tensor.chunks]
-        storages = self._main_storages.union(*(tensor.storages for tensor in composite))
+        composite = [tensor for tensor in tensors_of(self.tensors) if tensor.parts or tensor.chunks]
+        storages = self._main_storages
+        if composite:
+            storages = storages.union(*(tensor.storages for tensor in composite))
         return sum(s.nbytes for s in storages if s) + sum(t.nbytes for t in composite if t.chunks)
 
     @functools.cached_property
     def _main_storages(self) -> set[Storage | None]:
-        return {tensor.storage for _, tensor in self.tensors}
+        return {tensor.storage for tensor in tensors_of(self.tensors)}
 
     @functools.cached_property
     def census(self) -> Census:
@@ -193,7 +195,7 @@ class Checkpoint:
     def elements(self) -> int:
         """Those of every tensor, with tied tensors once."""
         if len(self._main_storages) == len(self.tensors) and None not in self._main_storages:
-            return sum(tensor.geometry.numel for _, tensor in self.tensors)
+            return sum([tensor.geometry.numel for tensor in tensors_of(self.tensors)])
         return sum({t.identity: t.numel for _, t in self.tensors if t.kind != "wrapper"}.values())
 
     def why_not_remappable(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ckptscope.base.codec import RARE
 from ckptscope.base.text import counted, format_bytes, format_count, listed, natural_key
+from ckptscope.model.contents.index import tensors_of
 
 if TYPE_CHECKING:
     from ckptscope.model.checkpoint import Checkpoint
@@ -47,7 +48,7 @@ class Summary:
 
 
 def summarise(checkpoint: Checkpoint) -> Summary:
-    devices = sorted(filter(None, {tensor.device for _, tensor in checkpoint.tensors}), key=natural_key)
+    devices = sorted(filter(None, {tensor.device for tensor in tensors_of(checkpoint.tensors)}), key=natural_key)
     return Summary(
         name=checkpoint.name,
         location=checkpoint.location,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ckptscope.base import limits
@@ -64,12 +64,14 @@ class Archive:
     @functools.cached_property
     def _fold(self) -> Callable[[str], str]:
         """`folded`, in its fastest form that is right for these records."""
-        return str.lower if all(map(str.isascii, self.records)) else folded
+        return str.lower if "".join(self.records).isascii() else folded
 
     @functools.cached_property
     def _respelled(self) -> dict[str, str]:
         """The names that folding changes, by their folded form. torch writes none but the root folder's."""
-        fold = self._fold
+        fold, every_name = self._fold, "".join(self.records)
+        if fold(every_name) == every_name:
+            return {}
         return {lower: name for name in self.records if (lower := fold(name)) != name}
 
     def locate(self, name: str) -> str | None:
@@ -87,8 +89,12 @@ class Archive:
     @functools.cached_property
     def root(self) -> str:
         """The deepest folder, with its slash, that holds every record but litter."""
-        names = sorted(self.records, key=self._fold)
-        ends = [next(itertools.filterfalse(is_litter, order), "") for order in (names, reversed(names))]
+        names: Iterable[str] = self.records
+        key = self._fold if self._respelled else None
+        ends = [end(names, key=key, default="") for end in (min, max)]
+        if any(map(is_litter, ends)):
+            names = list(itertools.filterfalse(is_litter, names))
+            ends = [end(names, key=key, default="") for end in (min, max)]
         root = ""
         for first, last in zip(*(name.split("/")[:-1] for name in ends), strict=False):
             if folded(first) != folded(last):
