@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import pickle
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptscope.base import limits
@@ -34,7 +33,7 @@ FORMAT = Format(
     device_copies=2,  # Each storage is a legacy file.
 )
 # With no array in it, only its name or its compression tells it from any other pickle.
-WITHOUT_ARRAYS = replace(FORMAT, name="pickle")
+WITHOUT_ARRAYS = FORMAT._replace(name="pickle")
 _NUMBER_BYTES = 8
 # With the array's wrapper below them on the stack, these ask for the persistent id (wrapper, label).
 _ASK = pickle.TUPLE2 + pickle.BINPERSID

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # `torch.load`, `pickle.load`, `safetensors.torch.load_file` or `torch.jit.load`.
 Loader = Literal["torch", "pickle", "safetensors", "jit"]
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """Code outside `formats` asks about these abilities, and never about `name`, which is only for showing."""
 
     name: str

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ckptscope.model.contents.entries import entries, is_module
-from ckptscope.model.contents.index import Index, NamedTensor
+from ckptscope.model.contents.index import Index, NamedTensor, names_of, tensors_of
 from ckptscope.model.contents.parameters import Uncountable, count_parameters
 from ckptscope.model.contents.roles import is_optimizer, is_rng_state, optimizer_state
 from ckptscope.model.contents.weights import OPAQUE_KEY, WRAPPER_PREFIXES, is_model, state_dict
@@ -17,9 +17,11 @@ from ckptscope.model.tensors import Tensor
 
 Purpose = Literal["model", "optimizer", "EMA", "RNG", "other"]
 
-_EMA = re.compile(r"(^|[^A-Za-z])(?i:ema|swa|averaged|shadow)([^a-z]|$)|[a-z](Ema|EMA)([^a-z]|$)")
-_OPTIMIZER = re.compile(r"(^|[^a-z])(optimi[sz]ers?|optims?|master_(params|weights))([^a-z]|$)", re.IGNORECASE)
-_COPY = re.compile(r"(^|[^a-z])(best|target|teacher|old|prev|previous|backup|init|initial)([^a-z]|$)", re.IGNORECASE)
+# Not compiled here, since most files need none of them and `info` would wait for that.
+_EMA = r"(^|[^A-Za-z])(?i:ema|swa|averaged|shadow)([^a-z]|$)|[a-z](Ema|EMA)([^a-z]|$)"
+_OPTIMIZER = r"(?i)(^|[^a-z])(optimi[sz]ers?|optims?|master_(params|weights))([^a-z]|$)"
+_COPY = r"(?i)(^|[^a-z])(best|target|teacher|old|prev|previous|backup|init|initial)([^a-z]|$)"
+_WORDS_OF_A_PURPOSE = ("optim", "master_", "ema", "swa", "averaged", "shadow")
 _USUAL_NAMES = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "params", "weights")
 _WEIGHT = re.compile(r"(^|[._/])(weights?|bias|kernel|embeddings?|w|b)(_|\d*$)", re.IGNORECASE)
 _NO_WEIGHTS = "nothing in it looks like a model's weights"
@@ -91,9 +93,11 @@ def _networks(index: Index) -> Iterator[Network]:
 
 
 def _purpose_in_name(name: str) -> Purpose | None:
-    if _OPTIMIZER.search(name):
+    if not any(word in name.lower() for word in _WORDS_OF_A_PURPOSE):
+        return None
+    if re.search(_OPTIMIZER, name):
         return "optimizer"
-    return "EMA" if _EMA.search(name) else None
+    return "EMA" if re.search(_EMA, name) else None
 
 
 def _mirrors(average: list[NamedTensor], model: list[NamedTensor]) -> bool:
@@ -108,7 +112,7 @@ def _by_purpose(network: Network, settled: set[Tensor]) -> dict[Purpose, list[Na
         return {}
     if purpose := _purpose_in_name(network.name):
         return {purpose: tensors}
-    starts = {key.partition(".")[0] for key, _ in tensors}
+    starts = {key.partition(".")[0] for key in names_of(tensors)}
     if not any(f"{start}." in WRAPPER_PREFIXES or _purpose_in_name(start) for start in starts):
         return {"model": tensors}
     split: dict[Purpose, list[NamedTensor]] = {}
@@ -148,7 +152,7 @@ def _without_copies(alike: list[Network]) -> list[Network]:
     """Of networks with one architecture, those that are not a copy of another."""
     distinct = {tuple(tensor.identity for _, tensor in network.tensors): network for network in reversed(alike)}
     alike = list(reversed(distinct.values()))
-    originals = [network for network in alike if not _COPY.search(network.name)] or alike
+    originals = [network for network in alike if not re.search(_COPY, network.name)] or alike
     are_single_layers = not any("." in key for key, _ in alike[0].tensors)
     if len(originals) > 1 and not are_single_layers:
         raise Uncountable("it holds several networks of one shape, which may be copies")
@@ -161,8 +165,8 @@ class Census:
     def __init__(self, root: object, index: Index) -> None:
         self._index = index
         self._purposes: dict[Tensor, Purpose] = dict.fromkeys(optimizer_state(index), "optimizer")
-        for name, tensor in index.tensors:
-            if tensor.dtype == "uint8" and is_rng_state(name, tensor):
+        for name, tensor in (named for named in index.tensors if named.tensor.dtype == "uint8"):
+            if is_rng_state(name, tensor):
                 self._purposes[tensor] = "RNG"
         self.model: list[Network] = []
         # How many parameters each tensor holds. Buffers and scales are left out.
@@ -205,12 +209,12 @@ class Census:
                 tensors = [named for named in tensors if named.tensor.is_parameter]
             elif buffers:
                 tensors = [named for named in tensors if named.name not in buffers]
-            self.counts.update(count_parameters(tensors))
+            self.counts |= count_parameters(tensors)
         return _total(self.counts)
 
     @functools.cached_property
     def _of_model(self) -> set[Tensor]:
-        return {tensor for network in self.model for _, tensor in network.tensors}
+        return {tensor for network in self.model for tensor in tensors_of(network.tensors)}
 
     def purpose(self, name: str, tensor: Tensor) -> Purpose:
         """What the tensor with this dotted name is for."""

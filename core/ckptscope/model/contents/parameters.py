@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckptscope.model.contents.index import Index, NamedTensor
+from ckptscope.model.contents.index import Index, NamedTensor, tensors_of
 from ckptscope.model.dtypes import ITEM_BYTES, UnknownDtype, is_floating
 from ckptscope.model.tensors import Tensor
 
@@ -16,7 +16,7 @@ _BUFFERS = (
     *("masked_bias", "attn_mask", "causal_mask", "weight_mask", "bias_mask", "weight_u", "._u", "._v", "_extra_state"),
 )
 _BESIDE_A_4_BIT_WEIGHT = ".quant_state.bitsandbytes__"
-_CODES = re.compile(r"weight(_packed)?$|blocks$|^(W_q|codes)$")
+_CODES = r"weight(_packed)?$|blocks$|^(W_q|codes)$"
 
 
 class Uncountable(Exception):
@@ -38,8 +38,8 @@ def count_parameters(tensors: list[NamedTensor]) -> dict[Tensor, int]:
     """How many parameters each tensor of a state dict holds, for those that hold any."""
     if buffers := _buffer_names(tensors):
         tensors = [named for named in tensors if named.name not in buffers]
-    if {tensor.dtype for _, tensor in tensors} <= _TRAINABLE | _NEVER_WEIGHTS:
-        return {tensor: tensor.geometry.numel for _, tensor in tensors if tensor.dtype in _TRAINABLE}
+    if {tensor.dtype for tensor in tensors_of(tensors)} <= _TRAINABLE | _NEVER_WEIGHTS:
+        return {tensor: tensor.geometry.numel for tensor in tensors_of(tensors) if tensor.dtype in _TRAINABLE}
     return _count_quantized([named for named in tensors if named.dtype not in _NEVER_WEIGHTS])
 
 
@@ -64,7 +64,7 @@ def _count_quantized(tensors: list[NamedTensor]) -> dict[Tensor, int]:
         elif is_floating(tensor.dtype):
             if "scale" not in leaf:
                 counts[tensor] = tensor.numel
-        elif _CODES.search(leaf):
+        elif re.search(_CODES, leaf):
             if tensor.dtype != "int8" or not name.endswith((".weight", "_weight")):
                 raise Uncountable("its weights are quantized, and may be packed several to an element")
             counts[tensor] = tensor.numel

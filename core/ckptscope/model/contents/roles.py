@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 
 from ckptscope.model.contents.entries import entries
-from ckptscope.model.contents.index import Index
+from ckptscope.model.contents.index import Index, names_of
 from ckptscope.model.records import Instance
 from ckptscope.model.tensors import Tensor
 
-_RNG = re.compile(r"(^|[^a-z])rng|random_?state|rand_state|manual_seed", re.IGNORECASE)
-_NAMED_FOR_ITS_GENERATOR = re.compile(r"(^|[^a-z])(cuda|gpu|xpu|mps|npu|gen|generator)([^a-z]|$)", re.IGNORECASE)
+# Not compiled here, since most files need none of them and `info` would wait for that.
+_RNG = r"(?i)(^|[^a-z])rng|random_?state|rand_state|manual_seed"
+_NAMED_FOR_ITS_GENERATOR = r"(?i)(^|[^a-z])(cuda|gpu|xpu|mps|npu|gen|generator)([^a-z]|$)"
 _MOMENTS = ("exp_avg_sq", "square_avg", "momentum_buffer", "exp_inf")
-_OF_AN_OPTIMIZER = re.compile(rf"(^|\.)opt[a-z_]*\.state\.|(^|\.)state\.\d+\.step$|\.({'|'.join(_MOMENTS)})$")
+_OF_AN_OPTIMIZER = rf"(^|\.)opt[a-z_]*\.state\.|(^|\.)state\.\d+\.step$|\.({'|'.join(_MOMENTS)})$"
 _CPU_RNG_BYTES = (5056, 5048)
 # CUDA's and XPU's, older CUDA's, and MPS's.
 _DEVICE_RNG_BYTES = (16, 816, 36, 44)
@@ -21,8 +22,8 @@ _DEVICE_RNG_BYTES = (16, 816, 36, 44)
 def is_rng_state(name: str, tensor: Tensor) -> bool:
     if tensor.dtype != "uint8" or len(tensor.shape) != 1:
         return False
-    is_a_devices = tensor.numel in _DEVICE_RNG_BYTES and _NAMED_FOR_ITS_GENERATOR.search(name)
-    return bool(tensor.numel in _CPU_RNG_BYTES or is_a_devices or _RNG.search(name))
+    is_a_devices = tensor.numel in _DEVICE_RNG_BYTES and re.search(_NAMED_FOR_ITS_GENERATOR, name)
+    return bool(tensor.numel in _CPU_RNG_BYTES or is_a_devices or re.search(_RNG, name))
 
 
 def members_of(value: object) -> dict[object, object]:
@@ -40,8 +41,8 @@ def is_optimizer(value: object) -> bool:
 def optimizer_state(index: Index) -> set[Tensor]:
     """Where a file has lost an optimizer's structure, as safetensors does, names give it away."""
     # The plain tests come first, since the pattern is slow over a million names.
-    likely = (name for name, _ in index.tensors if "state." in name or name.endswith(_MOMENTS))
-    owners = {name.rpartition(".")[0] for name in likely if _OF_AN_OPTIMIZER.search(name)}
+    likely = (name for name in names_of(index.tensors) if "state." in name or name.endswith(_MOMENTS))
+    owners = {name.rpartition(".")[0] for name in likely if re.search(_OF_AN_OPTIMIZER, name)}
     found = {tensor for name, tensor in index.tensors if name.rpartition(".")[0] in owners} if owners else set()
     for optimizer in filter(is_optimizer, index.containers()):
         pairs = list(entries(members_of(optimizer)["state"]) or ())

@@ -21,7 +21,7 @@ from ckptscope.model.view import AmbiguousName
 WRAPPER_PREFIXES = ("module.", "_orig_mod.", "_fsdp_wrapped_module.", "_forward_module.")
 # What a module keeps in a form of its own, which only that module can take.
 OPAQUE_KEY = re.compile(r"(^|\.)(_extra_state|_packed_params)(\.|$)")
-_EMA = re.compile(r"(^|[^a-z])(ema|swa|averaged)([^a-z]|$)", re.IGNORECASE)
+_EMA = r"(?i)(^|[^a-z])(ema|swa|averaged)([^a-z]|$)"
 _USUAL_NAMES = ("state_dict", "model", "model_state_dict", "module", "net")
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 256
 
@@ -101,7 +101,7 @@ def _parts(checkpoint: Checkpoint, name: str, value: object, depth: int, seen: s
         if is_rng_state(name, value):
             yield Part(name, "RNG", value.nbytes)
         return
-    role: Role = "EMA" if _EMA.search(name) else "model"
+    role: Role = "EMA" if re.search(_EMA, name) else "model"
     # One dictionary under two names counts again if the second says more of what it is.
     meeting = id(value), role, name in _USUAL_NAMES
     if meeting in seen or (children := entries(value)) is None:
