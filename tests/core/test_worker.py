@@ -122,14 +122,19 @@ def test_each_device_keeps_its_own_peaks_and_the_totals_are_their_sums():
     assert run.peak_device_bytes == 37
     assert run.peak_reserved_bytes == 52
     assert [step.allocated_bytes for step in run.steps] == [30, 5]
+    assert [step.devices["cuda:1"].allocated for step in run.steps] == [0, 5]
+    assert run.samples[-1].devices["cuda:0"].reserved == 32
 
 
 def test_a_measured_run_names_its_device(tmp_path, accelerator):
     path = files.save({"w": torch.ones(MIB)}, tmp_path / "w.pth")
     (run,) = files.run_json("compare", path, "--device", accelerator, "--strategy", "move-then-map")["runs"]
-    assert run["devices"] == {
-        accelerator: {"peak_bytes": run["peak_device_bytes"], "peak_reserved_bytes": run["peak_reserved_bytes"]}
-    }
+    assert list(run["devices"]) == [accelerator]
+    own = run["devices"][accelerator]
+    assert own["peak_bytes"] == run["peak_device_bytes"]
+    assert own["peak_reserved_bytes"] == run["peak_reserved_bytes"]
+    assert own["host_to_device_bytes"] == 8 * MIB
+    assert run["samples"][-1]["devices"][accelerator]["allocated"] == run["samples"][-1]["allocated"]
     assert run["peak_device_bytes"] == pytest.approx(8 * MIB, rel=0.05)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckptscope.loading.memory.driver import DriverWatch
 from ckptscope.loading.memory.host import HostMemory, ProcessWatch
-from ckptscope.loading.results import DevicePeaks, Run, Sample, Status, StepResult
+from ckptscope.loading.results import DevicePeaks, DeviceUsage, Run, Sample, Status, StepResult
 from ckptscope.loading.steps import START_DEVICE
 from ckptscope.worker.messages import DeviceMemory, StepEnded
 
@@ -61,8 +61,8 @@ class Recording:
         self._origin = 0.0
         self._devices: dict[str, DeviceMemory] = {}
         self._device_peaks: dict[str, DevicePeaks] = {}
-        self._driver = DriverWatch((), 0)
-        self._driver_bytes: int | None = None
+        self._drivers: dict[str, DriverWatch] = {}
+        self._driver_bytes: dict[str, int | None] = {}
         self._driver_due = 0.0
         # The first sample that counts towards the host's peaks.
         self._first_counted = 0
@@ -82,8 +82,10 @@ class Recording:
     def stop(self) -> None:
         self._host = None
 
-    def watch_driver(self, uuids: Iterable[str]) -> None:
-        self._driver = DriverWatch(uuids, self._pid)
+    def watch_driver(self, uuids: Sequence[str], names: Sequence[str] = ()) -> None:
+        """Without torch's `names` for these GPUs, only the driver's total is kept."""
+        pairs = zip(names or uuids, uuids, strict=True)
+        self._drivers = {name: DriverWatch([uuid], self._pid) for name, uuid in pairs}
 
     def note_devices(self, devices: dict[str, DeviceMemory]) -> None:
         self._devices = devices
@@ -92,6 +94,8 @@ class Recording:
             self._device_peaks[name] = DevicePeaks(
                 peak_bytes=_peak([before.peak_bytes, now.allocated, now.peak_allocated]),
                 peak_reserved_bytes=_peak([before.peak_reserved_bytes, now.reserved]),
+                host_to_device_bytes=_peak([before.host_to_device_bytes, now.to_device]),
+                device_to_host_bytes=_peak([before.device_to_host_bytes, now.to_host]),
             )
 
     def sample(self, *, ask_driver: bool = False) -> None:
@@ -99,7 +103,8 @@ class Recording:
         if self._host is None or (memory := self._host.memory()) is None:
             return
         if ask_driver or now >= self._driver_due:
-            self._driver_bytes, self._driver_due = self._driver.used(), now + _DRIVER_SECONDS
+            self._driver_bytes = {name: driver.used() for name, driver in self._drivers.items()}
+            self._driver_due = now + _DRIVER_SECONDS
         mapped = memory.mapped
         if mapped is not None:
             mapped = max(0, mapped - (self._baseline.mapped or 0))
@@ -110,7 +115,11 @@ class Recording:
             mapped=mapped,
             allocated=_total(device.allocated for device in devices) if devices else None,
             reserved=_total(device.reserved for device in devices) if devices else None,
-            driver=self._driver_bytes,
+            driver=_total(self._driver_bytes.values()) if self._driver_bytes else None,
+            devices={
+                name: DeviceUsage(device.allocated, device.reserved, self._driver_bytes.get(name))
+                for name, device in self._devices.items()
+            },
         )
         self.samples.append(sample)
 
@@ -144,6 +153,7 @@ class Recording:
             allocated_bytes=_total(device.allocated for device in devices),
             reserved_bytes=_total(device.reserved for device in devices),
             driver_bytes=last.driver,
+            devices=last.devices,
         )
         self.run = replace(
             self.run,
@@ -166,7 +176,8 @@ class Recording:
 
     def finish(self, status: Status, *, message: str = "", details: str = "") -> Run:
         """The run with its peaks, however it ended."""
-        self._driver.close()
+        for driver in self._drivers.values():
+            driver.close()
         samples, run = self.samples, self.run
         by_device = self._device_peaks.values()
         allocated = [run.peak_device_bytes, *(sample.allocated for sample in samples)]

@@ -79,7 +79,7 @@ class _Watcher:
             recording.run = replace(recording.run, cache=cache, torch=event.torch)
             recording.start(event.pid)
         elif isinstance(event, messages.DevicesStarted):
-            recording.watch_driver(event.uuids)
+            recording.watch_driver(event.uuids, event.names)
         elif isinstance(event, messages.DeviceSample):
             recording.note_devices(event.devices)
         elif isinstance(event, messages.StepBegan):

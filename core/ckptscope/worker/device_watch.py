@@ -31,8 +31,8 @@ class DeviceWatch:
     def start(self) -> None:
         for device in self.devices:
             device.start()
-        uuids = tuple(uuid for device in self.devices if (uuid := device.uuid()))
-        self._channel.send(DevicesStarted(uuids))
+        uuids = {device.name: uuid for device in self.devices if (uuid := device.uuid())}
+        self._channel.send(DevicesStarted(tuple(uuids.values()), names=tuple(uuids)))
         threading.Thread(target=self._sample, daemon=True).start()
 
     def stop(self) -> None:

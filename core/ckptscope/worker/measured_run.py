@@ -129,7 +129,7 @@ class _Run:
             to_device=self._copies.to_device,
             to_host=self._copies.to_host,
             pinned=self._watch.pinned(),
-            devices=self._watch.memory(with_peak=True),
+            devices=self._copies.entered_in(self._watch.memory(with_peak=True)),
         )
         self._channel.pause(ended)
         return None if raised is None else _step_failure(step, raised)

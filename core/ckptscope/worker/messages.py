@@ -184,18 +184,21 @@ class Ready:
 
 @dataclass(frozen=True)
 class DevicesStarted:
-    """The driver can now be asked about the GPUs with these UUIDs."""
+    """The driver can now be asked about the GPUs with these UUIDs. `names` are torch's for them, in that order."""
 
     uuids: tuple[str, ...]
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """One device's allocator, in bytes. None where the backend cannot say."""
+    """One device's allocator, in bytes. None where the backend cannot say. A step's end adds the copies so far."""
 
     allocated: int | None
     reserved: int | None
     peak_allocated: int | None = None
+    to_device: int | None = None
+    to_host: int | None = None
 
 
 @dataclass(frozen=True)
