@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from ckptscope.model.tensors import Tensor
     from ckptscope.model.view import AmbiguousName, TensorView, UnknownTensor
     from ckptscope.saving.results import Move, Remark, SaveResult
-    from ckptscope.torch_io.entry import load
+    from ckptscope.torch_io.entry import empty_weights, load
     from ckptscope.values.results import Change, Diff, Statistics
 
 __version__ = "0.1.0"
@@ -127,6 +127,7 @@ __all__ = [
     "compare",
     "diff",
     "doctor",
+    "empty_weights",
     "export",
     "info",
     "load",
@@ -168,7 +169,7 @@ _NAMES_BY_MODULE = {
     "model.tensors": "Tensor",
     "model.view": "AmbiguousName TensorView UnknownTensor",
     "saving.results": "Move Remark SaveResult",
-    "torch_io.entry": "load",
+    "torch_io.entry": "empty_weights load",
     "values.results": "Change Diff Statistics",
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

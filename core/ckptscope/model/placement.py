@@ -37,15 +37,22 @@ class Placement:
     """`to` is the target of every device that `mapping` does not name; with neither, nothing moves.
 
     `rebuilding` says that tensors will be made afresh, rather than by the file's own pickle.
+    `by_storage` gives some storages a target of their own, whatever device they were saved on.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, to: str | None, mapping: Mapping[str, str] | None = None, rebuilding: bool = False
+        self,
+        checkpoint: Checkpoint,
+        to: str | None,
+        mapping: Mapping[str, str] | None = None,
+        rebuilding: bool = False,
+        by_storage: Mapping[Storage, str] | None = None,
     ) -> None:
         self._checkpoint, self._rebuilding = checkpoint, rebuilding
         self._to = None if to is None else parse_target(to)
         self._mapping = {old.strip().lower(): parse_target(new) for old, new in (mapping or {}).items()}
-        self.targets = {*self._mapping.values(), *filter(None, [self._to])}
+        self._by_storage = by_storage or {}
+        self.targets = {*self._mapping.values(), *self._by_storage.values(), *filter(None, [self._to])}
         self._reasons: dict[Storage, str] = {}
         if self._mapping:
             self._check_mapping(named_devices(checkpoint))
@@ -80,7 +87,7 @@ class Placement:
     def held_back(self, storage: Storage, dtype: str | None = None) -> str:
         """Why a storage ends on the CPU although its target is not the CPU; empty if it does not."""
         device = storage.device or "cpu"
-        target = self.target(device)
+        target = self._by_storage.get(storage) or self.target(device)
         if target == "cpu":
             return ""
         if target == "mps" and (dtype or storage.dtype) in ("float64", "complex128"):
@@ -91,7 +98,9 @@ class Placement:
 
     def tag(self, storage: Storage, dtype: str | None = None) -> str:
         """`dtype` is what the storage is being cast to."""
-        return "cpu" if self.held_back(storage, dtype) else self.target(storage.device or "cpu")
+        if self.held_back(storage, dtype):
+            return "cpu"
+        return self._by_storage.get(storage) or self.target(storage.device or "cpu")
 
     def value(self, device: Device) -> str:
         target = self.target(device.text)

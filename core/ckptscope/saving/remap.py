@@ -12,7 +12,7 @@ from ckptscope.base.parsing import collector_paused, parse_errors
 from ckptscope.model.checkpoint import SUFFIXES, Checkpoint
 from ckptscope.model.contents.places import other_places
 from ckptscope.model.contents.script_code import device_like_strings, moves_to_cpu
-from ckptscope.model.devices import TAGGABLE, kind_of
+from ckptscope.model.devices import TAGGABLE, kind_of, parse_target
 from ckptscope.model.documents import Document
 from ckptscope.model.downloads import confirm_download
 from ckptscope.model.integrity import require_whole
@@ -218,6 +218,13 @@ def _checked_path(checkpoint: Checkpoint, destination: str, notes: Remarks, job:
     return path
 
 
+def _by_device_map(checkpoint: Checkpoint, given: Mapping[str, object], *, has_rest: bool) -> dict[Storage, str]:
+    from ckptscope.model.device_maps import in_checkpoint, parse_device_map
+
+    device_map = parse_device_map(given, lambda name: parse_target(f"cuda:{name}" if isinstance(name, int) else name))
+    return in_checkpoint(checkpoint, device_map, may_be_partial=has_rest)
+
+
 def remap(
     checkpoint: Checkpoint,
     destination: str | os.PathLike[str] | None,
@@ -228,11 +235,18 @@ def remap(
     force: bool = False,
     verify: bool = False,
     dry_run: bool = False,
+    device_map: Mapping[str, object] | None = None,
 ) -> SaveResult:
-    """Writes the copy. With `dry_run`, or with no `destination`, only says what would happen."""
-    if to is None and not mapping:
+    """Writes the copy. With `dry_run`, or with no `destination`, only says what would happen.
+
+    `device_map` places tensors by their names, and leaves the rest to `mapping` and `to`.
+    """
+    if to is None and not mapping and device_map is None:
         raise UsageError("Say where the tensors should go, with --to DEVICE or --map OLD=NEW.")
-    placement = Placement(checkpoint, to, None if checkpoint.no_remap else mapping)
+    by_storage = None
+    if device_map is not None and not checkpoint.no_remap:
+        by_storage = _by_device_map(checkpoint, device_map, has_rest=to is not None)
+    placement = Placement(checkpoint, to, None if checkpoint.no_remap else mapping, by_storage=by_storage)
     if obstacle := checkpoint.why_not_remappable():
         raise CkptscopeError(f"{obstacle} To export: ckptscope export SRC out.pth --to {to or 'DEVICE'}")
     require_whole(checkpoint)

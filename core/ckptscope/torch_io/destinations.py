@@ -1,4 +1,4 @@
-"""Where each storage of a load goes: the meanings of `device` and `map_location`."""
+"""Where each storage of a load goes: the meanings of `device`, `map_location` and `device_map`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch
 
 from ckptscope.base.errors import DeviceMissing, UsageError
 from ckptscope.model.checkpoint import Checkpoint
+from ckptscope.model.contents.index import NamedTensor
+from ckptscope.model.device_maps import BadDeviceMap, in_checkpoint, parse_device_map, storage_devices
 from ckptscope.model.devices import canonical, is_accelerator, kind_of
 from ckptscope.model.placement import Placement
 from ckptscope.model.tensors import Storage
@@ -19,6 +21,8 @@ Device = str | torch.device
 Mover = Callable[[torch.UntypedStorage, str], torch.UntypedStorage | None]
 DeviceMap = Mapping[str, Device] | Mapping[torch.device, Device] | Mapping[Device, Device]
 MapLocation = Device | DeviceMap | Mover
+# A device for each part of a model, or one for all. A number is that GPU.
+ModelMap = Mapping[str, Device | int] | Device | int
 
 
 def device_name(device: Device) -> str:
@@ -32,10 +36,24 @@ def device_name(device: Device) -> str:
     return canonical(str(found))
 
 
-def require_device(name: str) -> None:
+def _device_in_map(given: int | str) -> str:
+    if isinstance(given, int):
+        kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+        given = f"{kind}:{given}"
+    if (name := device_name(given)) == "meta":
+        raise BadDeviceMap("meta holds no data, so a device map cannot name it; use 'cpu', or map_location='meta'.")
+    return name
+
+
+def device_map_of(given: ModelMap) -> dict[str, str]:
+    """A `device_map` in any of accelerate's forms, with canonical names."""
+    return parse_device_map(given, _device_in_map)
+
+
+def require_device(name: str, keyword: str = "map_location") -> None:
     if is_accelerator(name) and name not in available():
         others = ", ".join(["cpu", *available()])
-        message = f"This machine has no {name}; choose one of {others} with map_location=."
+        message = f"This machine has no {name}; choose one of {others} with {keyword}=."
         if kind_of(name) == "cuda" and not torch.backends.cuda.is_built():
             message += f" torch {torch.__version__} is built without CUDA, so an NVIDIA GPU would need a CUDA build."
         elif kind_of(name) == "cuda" and not available():
@@ -56,6 +74,8 @@ class Destination:
     device: str | None = None
     # Followed to the letter, as torch does.
     map_location: MapLocation | None = None
+    # By the tensors' names. What is no part of the weights, and is not named, goes to the CPU.
+    device_map: Mapping[str, str] | None = None
 
     @classmethod
     def of(cls, device: MapLocation | None, map_location: MapLocation | None) -> Destination:
@@ -77,16 +97,28 @@ class Destination:
         """The caller's function, which is handed each storage on the CPU."""
         return self.map_location if callable(self.map_location) else None
 
-    def places(self, checkpoint: Checkpoint, storages: list[Storage]) -> dict[Storage, str]:
-        """The device to read each storage to. Raises if this machine lacks one of them."""
-        if self.map_location is None:
+    def places(
+        self, checkpoint: Checkpoint, storages: list[Storage], selected: list[NamedTensor] | None = None
+    ) -> dict[Storage, str]:
+        """The device to read each storage to. Raises if this machine lacks one of them.
+
+        `selected` names the tensors as the caller will see them, if that is not as the file does.
+        """
+        if self.device_map:
+            if selected is None:
+                by_storage = in_checkpoint(checkpoint, self.device_map)
+            else:
+                by_storage = storage_devices(selected, self.device_map)
+            placement = Placement(checkpoint, "cpu", by_storage=by_storage)
+            places = {storage: canonical(placement.tag(storage)) for storage in storages}
+        elif self.map_location is None:
             placement = Placement(checkpoint, self.device)
             places = {storage: canonical(placement.tag(storage)) for storage in storages}
         else:
             mapped = functools.cache(self._mapped)
             places = {storage: mapped(saved_tag(storage)) for storage in storages}
         for place in sorted(set(places.values())):
-            require_device(place)
+            require_device(place, "device_map" if self.device_map else "map_location")
         return places
 
     def _mapped(self, tag: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ckptscope.base.errors import UsageError
@@ -11,7 +12,7 @@ from ckptscope.base.resources import guarded
 if TYPE_CHECKING:
     import torch
 
-    from ckptscope.torch_io.destinations import MapLocation
+    from ckptscope.torch_io.destinations import MapLocation, ModelMap
     from ckptscope.torch_io.opening import Loadable
 
 
@@ -39,12 +40,29 @@ def _check_encoding(encoding: str) -> None:
         raise UsageError(f"{encoding!r} is not an encoding; give one such as 'utf-8' or 'latin1'.") from None
 
 
+def empty_weights() -> AbstractContextManager[None]:
+    """A block in which models are built with their parameters on meta, for `load(into=, device_map=)` to fill.
+
+    Unlike under `torch.device("meta")`, buffers keep their values, which matters for those that no file saves.
+    It applies to every thread.
+
+    Example:
+        >>> with ckptscope.empty_weights():
+        ...     model = Net()
+        >>> ckptscope.load("model.pth", into=model, device_map={"embed": 0, "layers": 1})
+    """
+    from ckptscope.torch_io.placing import parameters_on_meta
+
+    return parameters_on_meta()
+
+
 @guarded()
 def load(
     path: Loadable | None = None,
     device: MapLocation | None = None,
     *,
     map_location: MapLocation | None = None,
+    device_map: ModelMap | None = None,
     select: str | None = None,
     into: torch.nn.Module | None = None,
     prefix: str = "",
@@ -65,8 +83,11 @@ def load(
             optimizer's step counts. A dict, a function or "meta" here is taken as `map_location`.
         map_location: As in `torch.load`: a device, a dict from saved devices to new ones, or a function
             of a storage and its saved device. It moves RNG state and step counts too. "meta" reads no data.
+        device_map: As in accelerate: a device for each module or tensor, by its dotted name, with "" for the rest.
+            A number is that GPU. What is no part of the weights goes to the CPU, unless the map covers it.
         select: The dotted name of a subtree, or a prefix of keys, which is removed. Nothing else is read.
-        into: A model to fill in place, on the devices where it is.
+        into: A model to fill in place, on the devices where it is. With `device_map` it is put on those
+            devices first, and may have been built under `empty_weights()`.
         prefix: With `into`, the part of the file (or of `select`) that holds the model's keys.
         strict: With `into`, whether a missing or unexpected tensor is an error.
         verify: Whether to check the CRCs first, where the file has any.
@@ -93,21 +114,26 @@ def load(
     import torch
 
     from ckptscope.torch_io import fast_load, fill
-    from ckptscope.torch_io.destinations import Destination
+    from ckptscope.torch_io.destinations import Destination, device_map_of
 
     file = _the_file(path, f)
     _refuse_code(weights_only, pickle_module)
     _check_encoding(encoding)
     if not isinstance(select, str | None):
         raise UsageError("select= takes one dotted name, such as 'state_dict' or 'optimizer.state'.")
+    if device_map is not None and (device is not None or map_location is not None):
+        raise UsageError("device_map says where everything goes; give no device or map_location with it.")
+    devices = None if device_map is None else device_map_of(device_map)
     if into is not None:
         if device is not None or map_location is not None or not isinstance(into, torch.nn.Module):
             raise UsageError(
                 "into= takes an nn.Module and fills it where it is; move it first, and pass no device or map_location."
             )
-        return fill.fill(file, into, select=select or "", prefix=prefix, strict=strict, verify=verify)
+        return fill.fill(
+            file, into, select=select or "", prefix=prefix, strict=strict, verify=verify, device_map=devices
+        )
     if prefix or not strict:
         raise UsageError("prefix= and strict= say how to fill a model; give one with into=, or use select=.")
-    destination = Destination.of(device, map_location)
+    destination = Destination(device_map=devices) if devices else Destination.of(device, map_location)
     options = fast_load.Options(destination, select=select or "", verify=verify, mmap=bool(mmap), encoding=encoding)
     return fast_load.load(file, options)

@@ -14,6 +14,7 @@ from torch import _weights_only_unpickler
 from ckptscope.base.errors import CkptscopeError, raise_if_exhausted
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents import weights
+from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.torch_io.copying import require_dtypes, torch_dtype, view_of
 from ckptscope.torch_io.destinations import Destination
@@ -93,8 +94,11 @@ def _rebuild(checkpoint: Checkpoint, loaded: Loaded, options: Options) -> object
     return {name: tables[t.shard][name] for name, t in checkpoint.root.items() if isinstance(t, Tensor)}
 
 
-def _read(checkpoint: Checkpoint, storages: list[Storage], options: Options) -> Loaded:
-    loaded = read_storages(checkpoint, storages, options.destination, mmap=options.mmap)
+def _read(
+    checkpoint: Checkpoint, storages: list[Storage], options: Options, selected: list[NamedTensor] | None = None
+) -> Loaded:
+    places = options.destination.places(checkpoint, storages, selected)
+    loaded = read_storages(checkpoint, places, options.destination, mmap=options.mmap)
     require_one_version(checkpoint)
     return loaded
 
@@ -115,9 +119,10 @@ def _load_as_saved(checkpoint: Checkpoint, options: Options) -> object:
 def _load_from_records(checkpoint: Checkpoint, options: Options) -> object:
     """For what has no pickle of its own: a subtree, or a distributed checkpoint."""
     selected = weights.select_only(checkpoint, options.select).contents()
-    require_dtypes(weights.tensors_in(selected))
+    tensors = weights.tensors_in(selected)
+    require_dtypes(tensors)
     source = pickled(checkpoint, selected)
-    loaded = _read(checkpoint, list(source.storages.values()), options)
+    loaded = _read(checkpoint, list(source.storages.values()), options, tensors if options.select else None)
     return _unpickle(checkpoint.name, source.data, source.storages.items(), loaded, options)
 
 

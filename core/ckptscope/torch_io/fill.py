@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import torch
 
 from ckptscope.base.errors import CkptscopeError
 from ckptscope.base.text import listed
+from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents import weights
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.tensors import Tensor
@@ -18,6 +20,7 @@ from ckptscope.torch_io import mismatches
 from ckptscope.torch_io.copying import copy_into
 from ckptscope.torch_io.opening import Loadable, open_whole, require_crcs, require_one_version
 from ckptscope.torch_io.overlap import entangled, footprint, overlaps_itself
+from ckptscope.torch_io.placing import place
 from ckptscope.torch_io.storages import is_cold
 from ckptscope.torch_io.transfer import Transfer
 
@@ -61,7 +64,7 @@ def _refuse_shared_names(tensors: list[NamedTensor], saved: dict[str, Tensor], s
         )
 
 
-def _check_fit(saved: dict[str, Tensor], state: dict[str, torch.Tensor], strict: bool) -> None:
+def _check_fit(saved: dict[str, Tensor], state: dict[str, torch.Tensor], *, strict: bool, gets_memory: bool) -> None:
     filled = {id(target) for name, target in state.items() if name in saved}
     if not filled:
         raise CkptscopeError(f"No key of the model is in the file, which has {listed(list(saved))}; give a prefix=.")
@@ -75,7 +78,8 @@ def _check_fit(saved: dict[str, Tensor], state: dict[str, torch.Tensor], strict:
     if lazy := [name for name, _, target in common if torch.nn.parameter.is_lazy(target)]:
         raise CkptscopeError(f"{listed(lazy)} has no shape yet; run the model once, or use load_state_dict.")
     faults["of another shape"] = [name for name, tensor, target in common if tuple(target.shape) != tensor.shape]
-    faults["on meta, with no memory to fill"] = [name for name, _, target in common if target.is_meta]
+    if not gets_memory:
+        faults["on meta, with no memory to fill"] = [name for name, _, target in common if target.is_meta]
     faults["not plain tensors"] = [
         name
         for name, tensor, target in common
@@ -136,8 +140,34 @@ def _reported(model: torch.nn.Module, selection: weights.Selection, filled: set[
     return result
 
 
+def _with_base_prefix(
+    tensors: list[NamedTensor], model: torch.nn.Module, own: Mapping[str, object]
+) -> list[NamedTensor]:
+    """A file of a transformers base model fills the same model with a head, as it does in `from_pretrained`."""
+    base = getattr(model, "base_model_prefix", "")
+    if not base or any(name in own for name, _ in tensors) or not any(f"{base}.{name}" in own for name, _ in tensors):
+        return tensors
+    return [NamedTensor(f"{base}.{name}", tensor) for name, tensor in tensors]
+
+
+def _fillable(model: torch.nn.Module, checkpoint: Checkpoint, tensors: list[NamedTensor]) -> dict[str, torch.Tensor]:
+    state = _own_tensors(model)
+    if checkpoint.container.loader == "jit":
+        # A script module saves every buffer.
+        saved = {name for name, _ in tensors}
+        state |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return state
+
+
 def fill(
-    file: Loadable, model: torch.nn.Module, *, select: str, prefix: str, strict: bool, verify: bool
+    file: Loadable,
+    model: torch.nn.Module,
+    *,
+    select: str,
+    prefix: str,
+    strict: bool,
+    verify: bool,
+    device_map: Mapping[str, str] | None = None,
 ) -> OrderedDict[str, object]:
     """Fills `model` from the tensors under `select` and then `prefix`, and returns its state dict."""
     name = ".".join(filter(None, [select.removesuffix("."), prefix]))
@@ -146,12 +176,16 @@ def fill(
         tensors = selection.tensors()
         if verify:
             require_crcs(checkpoint, only=tensors if select else None)
-        saved, state = dict(tensors), _own_tensors(model)
-        if checkpoint.container.loader == "jit":
-            # A script module saves every buffer.
-            state |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        state = _fillable(model, checkpoint, tensors)
+        as_saved, tensors = tensors, _with_base_prefix(tensors, model, state)
+        saved = dict(tensors)
         _refuse_shared_names(tensors, saved, state)
-        _check_fit(saved, state, strict)
+        _check_fit(saved, state, strict=strict, gets_memory=bool(device_map))
+        if device_map:
+            place(model, device_map, state, filled=saved.keys() & state.keys())
+            state = _fillable(model, checkpoint, tensors)
         _write(saved, state, Transfer(is_cold(checkpoint)))
         require_one_version(checkpoint)
+    if tensors is not as_saved:
+        selection = weights.Selection(saved, trail=(), prefix="")
     return _reported(model, selection, filled=saved.keys() & state.keys())

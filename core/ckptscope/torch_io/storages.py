@@ -103,9 +103,11 @@ def _batches(places: dict[Storage, str]) -> Iterator[dict[Storage, str]]:
     yield batch
 
 
-def read_storages(checkpoint: Checkpoint, storages: list[Storage], destination: Destination, *, mmap: bool) -> Loaded:
-    """Reads these storages, and no others, to where `destination` says."""
-    places, cold = destination.places(checkpoint, storages), is_cold(checkpoint)
+def read_storages(
+    checkpoint: Checkpoint, places: dict[Storage, str], destination: Destination, *, mmap: bool
+) -> Loaded:
+    """Reads these storages, and no others, to the `places` that `destination` gave."""
+    cold = is_cold(checkpoint)
     mapping = _mapped_file(checkpoint) if mmap else None
     if destination.mover is None:
         return _read(places, Transfer(cold), mapping)
