@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from ckptscope.api.gpu_sizes import GpuSizes, parse_gpu_sizes, target_text
 from ckptscope.api.machines import Machines
 from ckptscope.api.opening import (
     OnProgress,
@@ -15,20 +16,22 @@ from ckptscope.api.opening import (
     opened,
     optional_model,
     optional_path,
+    optional_text,
 )
-from ckptscope.base.errors import DeviceMissing, UsageError
+from ckptscope.base.errors import DeviceMissing
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
-from ckptscope.base.text import listed, parse_size
+from ckptscope.base.text import listed
 from ckptscope.loading import compare as measuring
 from ckptscope.loading import predict as predicting
+from ckptscope.loading.fit import given_sizes, held_against, less_a_context
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.machine import describe_hardware
 from ckptscope.loading.results import Comparison, DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.steps import MapStyle
 from ckptscope.loading.verdict import judged
 from ckptscope.model.checkpoint import Checkpoint
-from ckptscope.model.devices import parse_target
+from ckptscope.model.devices import gpus_of, is_several, parse_targets
 
 Strategies = str | Iterable[str]
 
@@ -38,12 +41,8 @@ def run_predict(checkpoint: Checkpoint, options: LoadOptions, machines: Machines
     return predicting.predict(checkpoint, options, lambda: machines.get(options.python, job), job)
 
 
-def _find_device(options: LoadOptions, machines: Machines, job: Job) -> DeviceInfo | None:
-    """The target, if it is an accelerator. Raises if this machine lacks it."""
-    device = parse_target(options.device)
-    if device == "cpu":
-        return None
-    machine = machines.get(options.python, job)
+def _find_gpu(device: str, machine: Machine) -> DeviceInfo | None:
+    """Raises if this machine lacks it."""
     # If torch could not be asked, the first run says why.
     if not machine.problem and not machine.find(device):
         present = ", ".join(found.name for found in machine.devices)
@@ -56,11 +55,21 @@ def _find_device(options: LoadOptions, machines: Machines, job: Job) -> DeviceIn
     return machine.find(device)
 
 
+def _within_what_is_free(options: LoadOptions, present: dict[str, DeviceInfo | None]) -> LoadOptions:
+    """A size that was given only for predictions says nothing of the GPU that is here. Any other may be too large."""
+    options = replace(options, gpu_memory=None)
+    sizes = given_sizes(options)
+    for name, gpu in present.items():
+        if sizes and gpu and gpu.free is not None:
+            sizes[name] = min(sizes[name], less_a_context(gpu.free) if is_several(options.device) else gpu.free)
+    return replace(options, gpu_sizes=tuple(sizes.values()))
+
+
 def _kept_to_the_target(prediction: Comparison, machine: Callable[[], Machine]) -> Comparison:
     """Without the runs that would start another of this machine's GPUs, where someone else may be working."""
     strays = {}
     for run in prediction.runs:
-        if others := [name for name in run.devices if name != prediction.device and machine().find(name)]:
+        if others := [name for name in run.devices if name not in prediction.gpus and machine().find(name)]:
             strays[run.strategy] = f"It would use {listed(others)}, which is not the target; run it by itself."
     kept = tuple(run for run in prediction.runs if run.strategy not in strays)
     if not strays or not kept:
@@ -72,9 +81,16 @@ def run_compare(
     checkpoint: Checkpoint, options: LoadOptions, machines: Machines, job: Job, *, skip_unfit: bool = False
 ) -> Comparison:
     """Looks for the device, emits a `Forecast`, and measures. If every strategy is skipped, gives the prediction."""
-    hardware = describe_hardware(_find_device(options, machines, job))
-    # A size that was given for predictions says nothing of the GPU that is here.
-    prediction = run_predict(checkpoint, replace(options, gpu_memory=None), machines, job)
+    options = replace(options, device=parse_targets(options.device))
+    present = {gpu: _find_gpu(gpu, machines.get(options.python, job)) for gpu in gpus_of(options.device)}
+    hardware = describe_hardware(*present.values())
+    options = _within_what_is_free(options, present)
+    sizes = given_sizes(options)
+    prediction = run_predict(checkpoint, options, machines, job)
+    if prediction.plan:
+        # The runs must follow the plan that was predicted.
+        rooms = (share.size_bytes for share in prediction.plan.shares.values())
+        options = replace(options, gpu_sizes=tuple(room for room in rooms if room is not None))
     if not options.strategies:
         prediction = _kept_to_the_target(prediction, lambda: machines.get(options.python, job))
         options = replace(options, strategies=tuple(run.strategy for run in prediction.runs))
@@ -88,7 +104,15 @@ def run_compare(
             return forecast.prediction
         options, skipped = replace(options, strategies=fitting), {**skipped, **unfit}
     measured = measuring.compare(checkpoint, options, job)
-    whole = replace(measured, skipped=skipped, device_free_bytes=prediction.device_free_bytes, hardware=hardware)
+    predicted = {run.strategy: run for run in prediction.runs}
+    whole = replace(
+        measured,
+        runs=tuple(held_against(run, predicted[run.strategy], sizes) for run in measured.runs),
+        skipped=skipped,
+        device_free_bytes=prediction.device_free_bytes,
+        hardware=hardware,
+        advice=prediction.advice,
+    )
     # Only now does the verdict know that the other strategies were left out for a reason.
     return judged(whole, model_seen=bool(options.model))
 
@@ -104,6 +128,8 @@ def compare(
     device: object = "cpu",
     strategy: Strategies = (),
     strategies: Strategies = (),
+    gpu_memory: GpuSizes | None = None,
+    dtype: object = None,
     model: str | None = None,
     select: str | None = None,
     map_location: MapStyle = "string",
@@ -121,7 +147,10 @@ def compare(
 
     Args:
         path: A local file or folder of shards, or an open checkpoint.
-        device: Where the model should end up: a string or a `torch.device`.
+        device: Where the model should end up: a string or a `torch.device`. Several, as "cuda:0,cuda:1" or a
+            list, get a plan that spreads the model over them, and leaves on the host what they cannot hold.
+        gpu_memory: The most to use of each GPU, in bytes or as "24GiB,16GiB"; or one size for all.
+        dtype: Cast the model to this: a name or a `torch.dtype`.
         strategy: A strategy's name, or several; `strategies` is the same. By default, each that differs.
         model: Your model, named as "net.py:Net(3)". By default it is built from the file's names and shapes.
         select: The subtree that holds the weights.
@@ -141,7 +170,9 @@ def compare(
         print(ckptscope.compare("model.pth", device="cuda:0").verdict)
     """
     options = LoadOptions(
-        device=str(device),
+        device=target_text(device),
+        gpu_sizes=parse_gpu_sizes(gpu_memory, device),
+        dtype=optional_text(dtype),
         strategies=_names(strategy, strategies),
         model=optional_model(model),
         select=select,
@@ -168,7 +199,8 @@ def predict(
     device: object = "cpu",
     strategy: Strategies = (),
     strategies: Strategies = (),
-    gpu_memory: int | str | None = None,
+    gpu_memory: GpuSizes | None = None,
+    dtype: object = None,
     model: str | None = None,
     select: str | None = None,
     python: Path | None = None,
@@ -180,8 +212,8 @@ def predict(
 
     Args:
         path: A file, a folder of shards, a URL, or an open checkpoint.
-        gpu_memory: The GPU's size, in bytes or as "24GiB". By default, what is free on this machine's.
-        device, strategy, model, select, python, alone: As for `compare`.
+        gpu_memory: Each GPU's size, in bytes or as "24GiB,16GiB"; or one size for all. By default, what is free here.
+        device, dtype, strategy, model, select, python, alone: As for `compare`.
 
     Returns:
         A `Comparison` with no times. Each run's `fits` is None if the GPU's size is unknown.
@@ -190,15 +222,13 @@ def predict(
         for run in ckptscope.predict("model.pth", device="cuda:0", gpu_memory="24GiB").runs:
             print(run.strategy, run.fits)
     """
-    size = parse_size(gpu_memory) if isinstance(gpu_memory, str) else gpu_memory
-    if size is not None and size < 0:
-        raise UsageError("A GPU's size cannot be negative; give it in bytes, or like 24GiB.")
     options = LoadOptions(
-        device=str(device),
+        device=target_text(device),
         strategies=_names(strategy, strategies),
         model=optional_model(model),
         select=select,
-        gpu_memory=None if size is None else int(size),
+        gpu_sizes=parse_gpu_sizes(gpu_memory, device),
+        dtype=optional_text(dtype),
         python=optional_path(python),
     )
     job = new_job(progress, cancel)

@@ -9,7 +9,15 @@ import click
 
 from ckptscope.base.text import format_bytes, format_seconds, printable
 from ckptscope.cli import _shared as shared
-from ckptscope.cli._options import LOCATION, alone_option, json_option, model_option, python_option, select_option
+from ckptscope.cli._options import (
+    GPU_MEMORY_HELP,
+    LOCATION,
+    alone_option,
+    json_option,
+    model_option,
+    python_option,
+    select_option,
+)
 from ckptscope.loading import reports
 from ckptscope.loading.catalogue import all_strategies
 from ckptscope.loading.results import Comparison
@@ -20,7 +28,14 @@ Command = TypeVar("Command", bound=Callable[..., object])
 def load_options(function: Command) -> Command:
     decorators: list[Callable[[Command], Command]] = [
         click.argument("file", type=LOCATION),
-        click.option("--device", default="cpu", show_default=True, help="Where the model should end up."),
+        click.option(
+            "--device",
+            default="cpu",
+            show_default=True,
+            help="Where the model should end up. Several, as cuda:0,cuda:1, get a plan.",
+        ),
+        click.option("--gpu-memory", metavar="SIZES", help=GPU_MEMORY_HELP),
+        click.option("--dtype", metavar="D", help="Cast the model, to bfloat16 for example."),
         click.option(
             "--strategy",
             "strategies",
@@ -36,19 +51,33 @@ def load_options(function: Command) -> Command:
     return function
 
 
+def _left_out(comparison: Comparison) -> list[str]:
+    """A line for each strategy that was skipped. Under a plan, many share one reason, and so one line."""
+    skipped = comparison.skipped or {}
+    if not comparison.plan:
+        return [f"{name}: left out. {why}" for name, why in skipped.items()]
+    reasons = dict.fromkeys(skipped.values())
+    return [f"{', '.join(name for name in skipped if skipped[name] == why)}: left out. {why}" for why in reasons]
+
+
 def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None:
     if as_json:
         shared.print_json(comparison)
         return
-    runs, shape = comparison.runs, (comparison.predicted, comparison.uses_gpu)
+    runs = comparison.runs
+    shape = comparison.predicted, comparison.uses_gpu, reports.several_gpus(runs)
     caches = sorted({reports.cache_in_words(run) for run in runs if run.cache})
     facts = [
         comparison.file,
-        f"{format_bytes(comparison.weights_bytes)} of weights",
+        f"{format_bytes(comparison.weights_bytes)} of weights"
+        + (f" in {comparison.dtype}" if comparison.dtype else ""),
         f"to {comparison.device}",
         *caches,
     ]
     shared.say(" · ".join(facts), "")
+    if comparison.plan:
+        shared.print_table(reports.PLAN_HEADINGS, reports.plan_rows(comparison.plan))
+        shared.say("")
     columns = reports.run_columns(*shape)
     shared.print_table(list(columns), ([text(run) for text in columns.values()] for run in runs))
     for run in runs if steps else ():
@@ -56,7 +85,7 @@ def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None
         shared.say("", run.strategy)
         shared.print_table(list(step_columns), ([text(step) for text in step_columns.values()] for step in run.steps))
     remarks = [f"{run.strategy}: {run.message}" for run in runs if run.message]
-    remarks += [f"{name}: left out. {why}" for name, why in (comparison.skipped or {}).items()]
+    remarks += _left_out(comparison)
     if starts := [run for run in runs if run.start_seconds is not None]:
         cost = (
             f"{format_seconds(starts[0].start_seconds)} and {format_bytes(starts[0].start_host_bytes)} of host memory"
@@ -69,7 +98,7 @@ def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None
     ]
     if unsaid:
         shared.say("", *unsaid)
-    shared.say("", comparison.verdict)
+    shared.say("", comparison.verdict.removesuffix(" ".join(comparison.advice)).rstrip(), *comparison.advice)
     chosen = comparison.recommended_plain or comparison.recommended
     if best := next((run for run in runs if run.strategy == chosen), None):
         print("\n" + "\n".join(f"    {printable(line)}".rstrip() for line in best.code.splitlines()))

@@ -3,6 +3,7 @@
 import click
 
 # A path to the shell's completion, but unchecked, since it may be a URL and our own errors say more.
+GPU_MEMORY_HELP = "Each GPU's size, as 24GiB,16GiB, or one for all. By default, what is free here."
 LOCATION = click.Path(readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

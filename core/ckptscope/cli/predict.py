@@ -11,7 +11,6 @@ from ckptscope.cli._shared import open_file, progress_bar
 
 @click.command()
 @load_options
-@click.option("--gpu-memory", metavar="SIZE", help="The GPU's size, such as 24GiB. By default, what is free here.")
 def command(file: str, steps: bool, alone: bool, as_json: bool, **options: Any) -> None:
     """Work out each strategy's peak memory from the index alone. Needs no GPU."""
     with progress_bar() as progress:

@@ -11,7 +11,6 @@ from ckptscope.loading.results import Comparison, LoadOptions, Run, RunUpdate
 from ckptscope.loading.runner import run_once
 from ckptscope.loading.verdict import flaws, judged, usual_fingerprint
 from ckptscope.model.checkpoint import Checkpoint
-from ckptscope.model.contents.weights import distinct_bytes
 
 
 def _check_in_place(checkpoint: Checkpoint) -> None:
@@ -74,10 +73,12 @@ def compare(checkpoint: Checkpoint, options: LoadOptions, job: Job) -> Compariso
         file=checkpoint.name,
         device=plan.setting.device,
         weights=plan.setting.select,
-        weights_bytes=distinct_bytes(plan.weights),
+        weights_bytes=plan.weights_bytes,
         runs=tuple(runs),
         verdict="",
         skipped=plan.skipped,
         notes=(*notes, *plan.notes()),
+        dtype=plan.setting.dtype or None,
+        plan=plan.device_plan,
     )
     return judged(comparison, model_seen=bool(options.model))

@@ -1,24 +1,50 @@
-"""Says whether a predicted run can work, and fits, in the memory that there is."""
+"""Says whether a run can work, and fits, in the memory that each device has."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ckptscope.base.text import format_bytes, listed
-from ckptscope.loading.results import Machine, Run
-from ckptscope.model.devices import index_of, kind_of
+from ckptscope.base.errors import UsageError
+from ckptscope.base.text import counted, format_bytes, listed
+from ckptscope.loading.results import DevicePeaks, LoadOptions, Machine, Run
+from ckptscope.model.devices import gpus_of, index_of, kind_of, parse_targets
+
+# What a plan keeps back for the context of a GPU that is not yet started, where it has room to spare.
+CONTEXT_BYTES = 768 << 20
+_ROOMY_BYTES = 2 << 30
+
+
+def given_sizes(options: LoadOptions) -> dict[str, int]:
+    """The size that the user gave for each GPU of the target. Empty if they gave none."""
+    gpus = gpus_of(parse_targets(options.device))
+    sizes = options.gpu_sizes or (() if options.gpu_memory is None else (options.gpu_memory,))
+    if len(sizes) == 1:
+        return dict.fromkeys(gpus, sizes[0])
+    if sizes and len(sizes) != len(gpus):
+        raise UsageError(
+            f"There are {len(sizes)} sizes for {counted(len(gpus), 'GPU')} ({options.device}); give one for each GPU, "
+            "or one for all, as in --device cuda:0,cuda:1 --gpu-memory 24GiB,16GiB."
+        )
+    return dict(zip(gpus, sizes, strict=False))
+
+
+def less_a_context(free: int) -> int:
+    """What a plan may use of a GPU's free memory."""
+    return free - CONTEXT_BYTES if free >= _ROOMY_BYTES else free
 
 
 class Room:
-    """The memory that a prediction counts on: this machine's, with the target assumed to be there.
+    """The memory that a prediction counts on: this machine's, with the target's GPUs assumed to be there.
 
-    `gpu_memory` is the target's size, if the user gave one. `machine` starts torch, so it is called only at need.
+    `sizes` are theirs, if the user gave any. `machine` starts torch, so it is called only at need.
     """
 
-    def __init__(self, target: str, *, gpu_memory: int | None, host_free: int, machine: Callable[[], Machine]) -> None:
-        self._target, self._gpu_memory = target, gpu_memory
+    def __init__(
+        self, target: str, *, sizes: Mapping[str, int], host_free: int, machine: Callable[[], Machine]
+    ) -> None:
+        self._gpus, self._sizes = gpus_of(target), sizes
         self._ask_machine = machine
         self._host_free = host_free
 
@@ -28,21 +54,54 @@ class Room:
 
     def _is_assumed(self, device: str) -> bool:
         """A machine that has cuda:1 has cuda:0 too."""
-        return kind_of(device) == kind_of(self._target) and index_of(device) <= index_of(self._target)
+        return any(kind_of(device) == kind_of(gpu) and index_of(device) <= index_of(gpu) for gpu in self._gpus)
 
     def _lacks(self, device: str) -> bool:
         if self._is_assumed(device):
             return False
         return not self._machine.problem and self._machine.find(device) is None
 
+    def _given(self, device: str) -> int | None:
+        if not self._sizes or not self._is_assumed(device):
+            return None
+        return self._sizes.get(device, min(self._sizes.values()))
+
     def free_on(self, device: str) -> int | None:
         """The bytes that an accelerator has to spare, if that is known. An Apple GPU has no more than the host."""
-        if self._gpu_memory is not None and self._is_assumed(device):
-            free: int | None = self._gpu_memory
-        else:
+        free = self._given(device)
+        if free is None:
             present = self._machine.find(device)
             free = present.free if present else None
         return min(free, self._host_free) if device == "mps" and free is not None else free
+
+    def to_plan_in(self) -> dict[str, int]:
+        """What a plan may use of each of the target's GPUs. Empty unless that is known of all."""
+        known = {gpu: free for gpu in self._gpus if (free := self.free_on(gpu)) is not None}
+        if len(known) < len(self._gpus):
+            return {}
+        return known if self._sizes else {gpu: less_a_context(free) for gpu, free in known.items()}
+
+    def _judge_device(self, run: Run, device: str) -> tuple[DevicePeaks, str]:
+        """The device's peaks with `fits` set, where that can be told; and why it does not."""
+        needed, free = run.devices[device].peak_reserved_bytes or 0, self.free_on(device)
+        peaks = replace(run.devices[device], free_bytes=free)
+        if free is None:
+            present = self._machine.find(device)
+            if not present or not present.total or needed <= present.total:
+                return peaks, ""
+            why = f"Needs {format_bytes(needed)} on {device}, which has {format_bytes(present.total)} in all."
+            return replace(peaks, fits=False), why
+        if device == "mps":
+            needed = max(sample.private + (sample.reserved or 0) for sample in run.samples)
+            where = "of the memory that host and GPU share"
+        else:
+            where = "on the GPU" if (device,) == self._gpus == tuple(run.devices) else f"on {device}"
+        if needed <= free:
+            return replace(peaks, fits=True), ""
+        room = f"only {format_bytes(free)} is {'assumed' if free == self._given(device) else 'free'}"
+        return replace(
+            peaks, fits=False
+        ), f"Needs {format_bytes(needed)} {where} with the allocator's cache, and {room}."
 
     def judge(self, run: Run) -> Run:
         """The run with `fits` set, where that can be told. One that needs a missing device has failed."""
@@ -55,29 +114,29 @@ class Room:
                 "Give torch.load a map_location."
             )
             return replace(run, status="failed", fits=False, message=message)
+        judged = {device: self._judge_device(run, device) for device in run.devices}
+        run = replace(run, devices={device: peaks for device, (peaks, _) in judged.items()})
         if host > self._host_free:
             message = f"Needs {format_bytes(host)} of host memory, of which {format_bytes(self._host_free)} is free."
             return replace(run, fits=False, message=message)
-        is_known = True
-        for device, peaks in run.devices.items():
-            needed, free = peaks.peak_reserved_bytes or 0, self.free_on(device)
-            if free is None:
-                present = self._machine.find(device)
-                if present and present.total and needed > present.total:
-                    message = (
-                        f"Needs {format_bytes(needed)} on {device}, which has {format_bytes(present.total)} in all."
-                    )
-                    return replace(run, fits=False, message=message)
-                is_known = False
-                continue
-            if device == "mps":
-                needed = max(sample.private + (sample.reserved or 0) for sample in run.samples)
-                where = "of the memory that host and GPU share"
-            else:
-                where = "on the GPU" if device == self._target else f"on {device}"
-            if needed > free:
-                is_given = free == self._gpu_memory
-                room = f"only {format_bytes(free)} is {'assumed' if is_given else 'free'}"
-                message = f"Needs {format_bytes(needed)} {where} with the allocator's cache, and {room}."
-                return replace(run, fits=False, message=message)
-        return replace(run, fits=True) if is_known else run
+        if reasons := [why for _, why in judged.values() if why]:
+            return replace(run, fits=False, message=" ".join(reasons))
+        return replace(run, fits=True) if all(peaks.fits for peaks in run.devices.values()) else run
+
+
+def held_against(run: Run, predicted: Run, sizes: Mapping[str, int]) -> Run:
+    """A measured run with each device's room, as its prediction had it. Only given `sizes` can be overstepped."""
+    devices, reasons = dict(run.devices), []
+    for device, peaks in run.devices.items():
+        free = predicted.devices.get(device, DevicePeaks()).free_bytes
+        devices[device] = replace(peaks, free_bytes=free)
+        if run.status != "done" or free is None or peaks.peak_reserved_bytes is None:
+            continue
+        is_over = device in sizes and peaks.peak_reserved_bytes > sizes[device]
+        devices[device] = replace(devices[device], fits=not is_over)
+        if is_over:
+            took, given = format_bytes(peaks.peak_reserved_bytes), format_bytes(sizes[device])
+            reasons.append(f"Took {took} on {device} with the allocator's cache, and only {given} is assumed.")
+    if reasons:
+        return replace(run, devices=devices, fits=False, message=" ".join(reasons))
+    return replace(run, devices=devices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckptscope.base.text import listed
 from ckptscope.loading.catalogue import explanation
 from ckptscope.loading.results import Comparison, Run
 from ckptscope.loading.verdict import SMALL_WEIGHTS_BYTES, place_name
@@ -29,7 +30,7 @@ def holds_too_much(run: Run, comparison: Comparison) -> bool:
 
 def is_stranded(run: Run, comparison: Comparison) -> bool:
     """Whether the load ended well, with the model somewhere other than the target."""
-    return run.status == "done" and run.model_device != comparison.device
+    return run.status == "done" and not run.is_on(comparison.device)
 
 
 def lesson(run: Run, comparison: Comparison) -> str:
@@ -38,6 +39,8 @@ def lesson(run: Run, comparison: Comparison) -> str:
         return run.message
     if run.status == "cancelled":
         return "Cancelled."
+    if run.misplaced:
+        return f"It leaves {listed(run.misplaced)} elsewhere than the plan says."
     if is_stranded(run, comparison):
         stays = f"the model stays on {place_name(run.model_device)}"
         if run.device_to_host_bytes:

@@ -58,14 +58,12 @@ def probe_machine(python: str | None, job: Job) -> Machine:
     return describe_machine(answer, read_driver())
 
 
-def describe_hardware(target: DeviceInfo | None) -> str:
+def describe_hardware(*targets: DeviceInfo | None) -> str:
     """What a run was measured on, for someone who reads its figures elsewhere. It names no host or user."""
     host = [
         f"{platform.system()} {platform.machine()}",
         counted(os.cpu_count() or 1, "CPU core"),
         f"{format_bytes(psutil.virtual_memory().total)} of RAM",
     ]
-    if target is None:
-        return ", ".join(host)
-    size = f" with {format_bytes(target.total)}" if target.total else ""
-    return ", ".join([f"{target.title}{size}", *host])
+    gpus = [f"{gpu.title} with {format_bytes(gpu.total)}" if gpu.total else gpu.title for gpu in targets if gpu]
+    return ", ".join([*gpus, *host])

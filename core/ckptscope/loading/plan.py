@@ -7,23 +7,29 @@ from ckptscope.base.jobs import Job
 from ckptscope.base.text import counted
 from ckptscope.loading.candidate import Candidate as Candidate
 from ckptscope.loading.catalogue import all_strategies, strategy
+from ckptscope.loading.device_plan import ModelLayout
+from ckptscope.loading.fit import given_sizes
 from ckptscope.loading.libraries import choose_library, why_out_of_reach
 from ckptscope.loading.model_match import ModelMatch, as_picked
+from ckptscope.loading.model_tensors import stand_in_tensors
 from ckptscope.loading.picking import pick_lines
-from ckptscope.loading.results import LoadOptions, Run, Status
+from ckptscope.loading.results import DevicePlan, LoadOptions, Run, Status
 from ckptscope.loading.snippet import write_snippet
 from ckptscope.loading.steps import CKPTSCOPE, MAP_STYLES, Effect, Library, NotApplicable, Setting, Step, imports_of
 from ckptscope.loading.worker_process import inspect_model
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor, dotted
+from ckptscope.model.contents.key_edits import renamed
 from ckptscope.model.contents.refusals import is_refused
 from ckptscope.model.contents.weights import (
     OPAQUE_KEY,
+    distinct_bytes,
     loadable,
     select,
     weights_name,
 )
-from ckptscope.model.devices import parse_target
+from ckptscope.model.devices import gpus_of, is_several, parse_targets
+from ckptscope.model.dtypes import is_floating, parse_cast_target
 from ckptscope.model.integrity import require_whole
 from ckptscope.model.model_spec import parse_spec
 from ckptscope.worker.messages import BuiltModel
@@ -41,11 +47,16 @@ class LoadPlan:
             raise UsageError(f"map_location can be given as one of: {', '.join(MAP_STYLES)}.")
         if options.repeat < 1:
             raise UsageError("The number of repeats must be 1 or more.")
-        device = parse_target(options.device)
+        device, gpu_sizes = parse_targets(options.device), given_sizes(options)
+        dtype = parse_cast_target(options.dtype) if options.dtype else ""
         self.checkpoint, self.options = checkpoint, options
         self.model = parse_spec(options.model) if options.model else None
         require_whole(checkpoint)
         loader, no_loader = choose_library(checkpoint, trust=options.trust)
+        if loader == "jit" and (dtype or is_several(device)):
+            raise UsageError(
+                "A TorchScript file loads whole, to one device and as it was saved; give one device, and no dtype."
+            )
         self._why_not_built = ""
         self.built = None if loader == "jit" else self._inspect_model(job or Job())
         name = self._weights_name(loader)
@@ -66,6 +77,10 @@ class LoadPlan:
         is_sharded = checkpoint.container.is_sharded
         picking = pick_lines(selection, selection.prefix + wrapper, trusted=trusted)
         is_stand_in_short = not self.model and (self._left_out or has_opaque)
+        self.layout = ModelLayout(checkpoint, self.weights, self.built, self._model_name)
+        self.device_plan: DevicePlan | None = None
+        if is_several(device):
+            self.device_plan = self.layout.plan(gpus_of(device), gpu_sizes, dtype=dtype, part=name)
         self.setting = Setting(
             path=checkpoint.opened_as,
             shards=tuple(checkpoint.files) if is_sharded else (),
@@ -84,12 +99,18 @@ class LoadPlan:
             strict=not (is_sharded or match.lacks_optional_keys or is_stand_in_short),
             leaves_keys_out=bool(match.drops),
             needs_load_state_dict=match.why_no_stream(),
+            dtype=dtype,
+            device_map=self.device_plan.device_map if self.device_plan else {},
+            casts_weights=bool(dtype) and any(is_floating(w.dtype) and w.dtype != dtype for w in self.weights),
         )
         self.skipped: dict[str, str] = {}
         self.candidates = [self.candidate(chosen) for chosen in options.strategies] or self._distinct()
         if match.misfit and not self.setting.strict:
             # These lines would run to their end, and leave weights as the constructor made them.
             self.candidates = [candidate._replace(obstacle=match.misfit) for candidate in self.candidates]
+
+    def _model_name(self, key: str) -> str:
+        return renamed(key.removeprefix(self.wrapper), self.match.renames)
 
     def _weights_name(self, loader: Library) -> str:
         if loader == "jit":
@@ -165,7 +186,15 @@ class LoadPlan:
             assigns=candidate.assigns,
             file_backed=candidate.file_backed,
             needs_ckptscope=CKPTSCOPE in imports_of(candidate.steps),
+            device_map=self.setting.device_map or {"": self.setting.device},
         )
+
+    @property
+    def weights_bytes(self) -> int:
+        """The size of the file's weights, once they are cast."""
+        if dtype := self.setting.dtype:
+            return sum(tensor.bytes_as(dtype) for tensor in stand_in_tensors(self.weights))
+        return distinct_bytes(self.weights)
 
     def notes(self) -> tuple[str, ...]:
         """What a reader should know about how these runs were set up."""

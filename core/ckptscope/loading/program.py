@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptscope.loading.plan import Candidate, LoadPlan
 from ckptscope.loading.steps import CKPTSCOPE, READ_WEIGHTS, START_DEVICE, imports_of
-from ckptscope.model.devices import canonical, is_accelerator
+from ckptscope.model.devices import canonical, gpus_of
 from ckptscope.worker.messages import Block, Guard, Measure, Program, Weights
 
 
@@ -25,7 +25,7 @@ def measure_request(plan: LoadPlan, candidate: Candidate) -> Measure:
     program = Program(
         # Any step may count on `ckptscope`, which a worker has imported anyway.
         imports=tuple(dict.fromkeys([CKPTSCOPE, *imports_of(candidate.steps)])),
-        variables={"path": setting.path, "shards": setting.shards, "device": setting.device},
+        variables={"path": setting.path, "shards": setting.shards, **setting.target_variable},
         steps=tuple(Block(step.name, step.code) for step in (*candidate.steps, READ_WEIGHTS)),
         device_start=Block(START_DEVICE.name, START_DEVICE.code),
     )
@@ -43,6 +43,6 @@ def measure_request(plan: LoadPlan, candidate: Candidate) -> Measure:
         model=plan.model,
         guard=_guard(plan),
         strict=setting.strict,
-        devices=(setting.device,) if is_accelerator(setting.device) else (),
+        devices=gpus_of(setting.device),
         devices_if_present=tuple(map(canonical, setting.saved_devices)) if loads_as_saved else (),
     )

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import csv
 import dataclasses
+import functools
 import io
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from ckptscope.base import codec
 from ckptscope.base.errors import CkptscopeError
-from ckptscope.base.text import format_bytes, format_seconds, printable
-from ckptscope.loading.results import COMPARISON_KIND, COMPARISON_VERSION, Comparison, Run, StepResult
+from ckptscope.base.text import format_bytes, format_seconds, listed, natural_key, printable
+from ckptscope.loading.results import (
+    COMPARISON_KIND,
+    COMPARISON_VERSION,
+    Comparison,
+    DevicePeaks,
+    DevicePlan,
+    DeviceUsage,
+    Run,
+    StepResult,
+)
 
 _KIND = re.compile(rf'"kind"\s*:\s*"{COMPARISON_KIND}"'.encode())
 _END_BYTES = 1 << 20
@@ -38,8 +48,18 @@ def _fits(run: Run) -> str:
     return {True: "yes", False: "no", None: "unknown"}[run.fits]
 
 
-def run_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[Run], str]]:
-    """The heading and the text of each column that is worth showing."""
+def several_gpus(runs: Iterable[Run]) -> list[str]:
+    """The GPUs of these runs if there is more than one, so that each needs figures of its own."""
+    names = sorted({name for run in runs for name in run.devices}, key=natural_key)
+    return names if len(names) > 1 else []
+
+
+def _of_device(gpu: str, figure: str, record: Run | StepResult) -> str:
+    return _bytes(getattr(record.devices.get(gpu), figure, None))
+
+
+def run_columns(predicted: bool, has_device: bool, gpus: Sequence[str] = ()) -> dict[str, Callable[[Run], str]]:
+    """The heading and the text of each column that is worth showing. `gpus` get a peak each, in place of the sum."""
     columns: dict[str, Callable[[Run], str]] = {"Strategy": lambda run: run.strategy}
     if predicted:
         columns["Fits"] = _fits
@@ -47,15 +67,17 @@ def run_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[Run], 
         columns["Time"] = lambda run: _time(run) if run.status == "done" else run.status
     columns["Host peak"] = lambda run: _bytes(run.peak_host_bytes)
     columns["Mapped"] = lambda run: _bytes(run.peak_mapped_bytes)
-    if has_device:
+    columns |= {f"{gpu} peak": functools.partial(_of_device, gpu, "peak_bytes") for gpu in gpus}
+    if has_device and not gpus:
         columns["GPU peak"] = lambda run: _bytes(run.peak_device_bytes)
+    if has_device:
         columns["To GPU"] = lambda run: _bytes(run.host_to_device_bytes)
     columns["Dict on"] = lambda run: run.state_dict_device or "–"
     columns["Model on"] = lambda run: run.model_device or "–"
     return columns
 
 
-def step_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[StepResult], str]]:
+def step_columns(predicted: bool, has_device: bool, gpus: Sequence[str] = ()) -> dict[str, Callable[[StepResult], str]]:
     columns: dict[str, Callable[[StepResult], str]] = {"Step": lambda step: step.name}
     if not predicted:
         columns["Time"] = lambda step: format_seconds(step.seconds)
@@ -66,12 +88,44 @@ def step_columns(predicted: bool, has_device: bool) -> dict[str, Callable[[StepR
     if has_device:
         columns["To GPU"] = lambda step: format_bytes(step.host_to_device_bytes)
         columns["To host"] = lambda step: format_bytes(step.device_to_host_bytes)
+    for gpu in gpus:
+        for figure in ("allocated", "reserved") if predicted else ("allocated", "reserved", "driver"):
+            columns[f"{gpu} {figure}"] = functools.partial(_of_device, gpu, figure)
+    if has_device and not gpus:
         columns["Allocated"] = lambda step: format_bytes(step.allocated_bytes)
         columns["Reserved"] = lambda step: format_bytes(step.reserved_bytes)
     if has_device and not predicted:
-        columns["Driver"] = lambda step: format_bytes(step.driver_bytes)
+        if not gpus:
+            columns["Driver"] = lambda step: format_bytes(step.driver_bytes)
         columns["Pinned"] = lambda step: format_bytes(step.pinned_bytes)
     return columns
+
+
+PLAN_HEADINGS = ["Device", "Weights", "Reserved", "Room", "Holds"]
+
+
+def plan_rows(plan: DevicePlan) -> list[list[str]]:
+    """A row for each device, under `PLAN_HEADINGS`."""
+    rows = []
+    for device, share in plan.shares.items():
+        keys = [key or "the whole model" for key, place in plan.device_map.items() if place == device]
+        sizes = (share.weights_bytes, share.reserved_bytes, share.size_bytes)
+        rows.append([device, *map(_bytes, sizes), listed(_as_ranges(keys), 6) or "nothing"])
+    return rows
+
+
+def _as_ranges(keys: Iterable[str]) -> list[str]:
+    """`layers.0`, `layers.1` and `layers.2` become `layers.0-2`."""
+    texts, first, expected = list[str](), "", ""
+    for key in keys:
+        stem = key.rstrip("0123456789")
+        number = key.removeprefix(stem)
+        if key == expected:
+            texts[-1] = f"{first}-{number}"
+        else:
+            texts.append(first := key)
+        expected = f"{stem}{int(number) + 1}" if 0 < len(number) < 10 else ""
+    return texts
 
 
 def _cell(value: object) -> object:
@@ -89,17 +143,26 @@ def _step_cell(step: StepResult | None, field: str) -> object:
     return _cell(getattr(step, field, None))
 
 
+def _device_cells(gpu: str, run: Run, step: StepResult | None) -> list[int | None]:
+    usage = (step.devices.get(gpu) if step else None) or DeviceUsage()
+    return [run.devices.get(gpu, DevicePeaks()).peak_bytes, usage.allocated, usage.reserved, usage.driver]
+
+
 def to_csv(comparison: Comparison) -> str:
-    """One row a step, each with its run's totals."""
+    """One row a step, each with its run's totals. Where there are several GPUs, the columns of each come last."""
+    gpus = several_gpus(comparison.runs)
+    of_gpu = ["peak_bytes", "step_allocated_bytes", "step_reserved_bytes", "step_driver_bytes"]
+    of_gpus = [_cell(f"{gpu}_{name}") for gpu in gpus for name in of_gpu]
     of_run = ["strategy", "status", "cache", "seconds", "peak_host_bytes", "peak_device_bytes"]
     of_step = [field.name for field in dataclasses.fields(StepResult) if field.name != "devices"]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["file", "device", "predicted", *of_run, *(f"step_{name}" for name in of_step)])
+    writer.writerow(["file", "device", "predicted", *of_run, *(f"step_{name}" for name in of_step), *of_gpus])
     for run in comparison.runs:
         for step in run.steps or [None]:
             row = [comparison.file, comparison.device, comparison.predicted, *(getattr(run, name) for name in of_run)]
-            writer.writerow([*map(_cell, row), *(_step_cell(step, name) for name in of_step)])
+            by_gpu = [cell for gpu in gpus for cell in _device_cells(gpu, run, step)]
+            writer.writerow([*map(_cell, row), *(_step_cell(step, name) for name in of_step), *by_gpu])
     return text.getvalue()
 
 

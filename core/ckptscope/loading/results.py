@@ -178,6 +178,11 @@ class Run:
             return bool(self.device_map) and self.model_device is not None and not self.misplaced
         return self.model_device == target
 
+    @property
+    def used_gpus(self) -> tuple[str, ...]:
+        """The accelerators on which it held anything."""
+        return tuple(name for name, peaks in self.devices.items() if peaks.peak_bytes)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -186,7 +191,8 @@ class Comparison:
     `skipped` gives the reason for each strategy that was left out. A prediction has no times.
     `recommended` is the best of all, and `recommended_plain` the best that needs only torch.
     `device_free_bytes` is the room that the target had, or was assumed to have; that of several is summed.
-    `plan` is there when `device` lists several. `advice` says what would fit, when the GPUs cannot hold the model.
+    `plan` is there when `device` lists several. `advice` says what would fit, when the GPUs cannot hold the model;
+    `verdict` ends with those sentences. With a `dtype`, `weights_bytes` is the size after the cast.
     """
 
     kind: str = field(default=COMPARISON_KIND, kw_only=True)

@@ -98,6 +98,7 @@ class _Watcher:
             split_ties=result.split_ties,
             left_on_meta=result.left_on_meta,
             not_in_file=result.not_in_file,
+            misplaced=result.misplaced,
         )
 
     def _failed(self, failure: Failure) -> Run:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptscope.loading.allocator import Block, CudaAllocator, Usage, allocator_for
 from ckptscope.loading.sizes import Part, Sizes
 from ckptscope.loading.steps import Effect
-from ckptscope.model.devices import is_accelerator
+from ckptscope.model.devices import is_accelerator, is_several
 from ckptscope.model.tensors import Storage
 
 # The staging ring of `ckptscope.load`.
@@ -38,6 +39,18 @@ class StepCost:
     peak_mapped: int = 0
     peak_allocated: int = 0
     peak_reserved: int = 0
+    device_peaks: dict[str, Usage] = field(default_factory=dict)
+
+
+def _raise_peaks(peaks: dict[str, Usage], now: Mapping[str, Usage]) -> None:
+    for device, usage in now.items():
+        before = peaks.get(device, usage)
+        peaks[device] = Usage(max(before.allocated, usage.allocated), max(before.reserved, usage.reserved))
+
+
+def _one_name(places: Iterable[str]) -> str | None:
+    distinct = set(places)
+    return "mixed" if len(distinct) > 1 else next(iter(distinct), None)
 
 
 class Simulation:
@@ -61,6 +74,13 @@ class Simulation:
         # Mapped bytes that have been read, and so are resident.
         self.touched = 0
         self.device_peaks: dict[str, Usage] = {}
+        # The bytes that have crossed to each device, and back from it.
+        self.sent, self.fetched = Counter[str](), Counter[str]()
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        """What each device holds now."""
+        return {device: Usage(each.allocated, each.reserved) for device, each in self._allocators.items()}
 
     @property
     def allocated(self) -> int:
@@ -115,13 +135,9 @@ class Simulation:
 
     def _note_peaks(self, *, staging: int = 0, mapped: int = 0) -> None:
         peaks = {device: allocator.take_peak() for device, allocator in self._allocators.items()}
-        for device, peak in peaks.items():
-            before = self.device_peaks.get(device, peak)
-            self.device_peaks[device] = Usage(
-                allocated=max(before.allocated, peak.allocated),
-                reserved=max(before.reserved, peak.reserved),
-            )
         cost = self._cost
+        _raise_peaks(self.device_peaks, peaks)
+        _raise_peaks(cost.device_peaks, peaks)
         cost.peak_private = max(cost.peak_private, self.private + staging)
         cost.peak_mapped = max(cost.peak_mapped, self.touched + mapped)
         cost.peak_allocated = max(cost.peak_allocated, sum(peak.allocated for peak in peaks.values()))
@@ -133,6 +149,16 @@ class Simulation:
         self._model = [] if place == "meta" else self._hold(place, sizes)
         self.model_on = place
 
+    def _place_as_planned(self) -> None:
+        self._release(self._model)
+        self._model = [held for place, sizes in self._sizes.placed.items() for held in self._hold(place, sizes)]
+        self.model_on = _one_name(self._sizes.placed)
+
+    def _send(self, place: str, size: int) -> None:
+        if is_accelerator(place):
+            self._cost.to_device += size
+            self.sent[place] += size
+
     def _drop_state(self) -> None:
         self._release(self._state)
         self._state, self._sent_to = [], {}
@@ -143,7 +169,7 @@ class Simulation:
 
     def _load(self, effect: Effect, part: Part) -> None:
         self._drop_state()
-        picked, sent = self._sizes.picked, []
+        picked, sent, copies = self._sizes.picked, [], self._sizes.staging_copies
         unpicked: list[_Held] = []
         by_place = part.by_saved_device if effect.place == "saved" else {effect.place: part.storages}
         for place, storages in by_place.items():
@@ -153,8 +179,7 @@ class Simulation:
             if is_accelerator(place):
                 sent += [storage.nbytes for storage in storages]
                 self._sent_to.update(dict.fromkeys(storages, place))
-        copies = self._sizes.staging_copies
-        self._cost.to_device += sum(sent) * copies
+                self._send(place, sum(storage.nbytes for storage in storages) * copies)
         if effect.mapped:
             self._cost.read += sum(sent)
             self._note_peaks(mapped=sum(sent))
@@ -163,21 +188,21 @@ class Simulation:
             self._note_peaks(staging=max(sent, default=0) * copies)
         # Picking the weights out lets go of the rest of the file.
         self._release(unpicked)
-        places = {held.place for held in self._state}
-        self.state_on = "mixed" if len(places) > 1 else next(iter(places), None)
+        self.state_on = _one_name(held.place for held in self._state)
 
     def _copy(self, part: Part) -> None:
         self._touch_mapped()
         into_device = is_accelerator(self.model_on)
-        for storage, size, is_contiguous in part.weights:
-            device = self._sent_to.get(storage) if storage else None
+        for weight in part.weights:
+            device = self._sent_to.get(weight.storage) if weight.storage else None
             if into_device and not device:
-                self._cost.to_device += size
+                self._send(*self._sizes.in_model(weight))
             elif device and not into_device:
-                self._cost.to_host += size
-                if not is_contiguous:
+                self._cost.to_host += weight.size
+                self.fetched[device] += weight.size
+                if not weight.is_contiguous:
                     # torch lays it out on the device first.
-                    self._release(self._hold(device, [size]))
+                    self._release(self._hold(device, [weight.size]))
 
     def _assign(self) -> None:
         if self.model_on not in ("meta", None) and self._part is self._sizes.parts[0]:
@@ -189,22 +214,42 @@ class Simulation:
     def _move(self, place: str) -> None:
         if place == self.model_on:
             return
+        if is_several(place):
+            self._place_as_planned()
+            for device, sizes in self._sizes.placed.items():
+                self._send(device, sum(sizes))
+            return
         moved = self._sizes.moved_as_saved if self._has_assigned else self._sizes.moved
-        if is_accelerator(place):
-            self._cost.to_device += sum(moved)
+        self._send(place, sum(moved))
         self._place_model(place, moved)
 
-    def _stream(self, place: str) -> None:
-        model = self._sizes.saved
-        self._cost.read += sum(model)
-        self.state_on = place
-        if is_accelerator(place):
-            self._cost.to_device += sum(model)
-            self._note_peaks(staging=min(_RING_BYTES, _RING_SLOTS * max(model, default=0)))
+    def _stream(self) -> None:
+        """A weight of another dtype is cast on the host, by itself. Any other goes through the ring, or straight in."""
+        staging = 0
+        for weight in self._sizes.distinct:
+            place, size = self._sizes.in_model(weight)
+            self._cost.read += weight.size
+            self._send(place, size)
+            if size != weight.size:
+                staging = max(staging, weight.size + size if is_accelerator(place) else weight.size)
+            elif is_accelerator(place):
+                staging = max(staging, min(_RING_BYTES, _RING_SLOTS * size))
+        self.state_on = self.model_on
+        self._note_peaks(staging=staging)
+
+    def _build(self, place: str) -> None:
+        if is_several(place):
+            self._place_as_planned()
+        else:
+            self._place_model("meta" if place == "empty" else place, self._sizes.built)
 
     def _apply(self, effect: Effect) -> None:
         if effect.action == "build":
-            self._place_model(effect.place, self._sizes.built)
+            self._build(effect.place)
+        elif effect.action == "cast":
+            self._place_model(self.model_on or "meta", self._sizes.cast)
+        elif effect.action == "place":
+            self._place_as_planned()
         elif effect.action == "load":
             self._load(effect, self._part)
         elif effect.action == "copy":
@@ -217,4 +262,4 @@ class Simulation:
         elif effect.action == "move":
             self._move(effect.place)
         elif effect.action == "stream":
-            self._stream(effect.place)
+            self._stream()

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from ckptscope.loading.model_tensors import Module, is_parameter
 from ckptscope.loading.plan import LoadPlan
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.contents.weights import ties
+from ckptscope.model.device_maps import key_over
 from ckptscope.model.devices import canonical
-from ckptscope.model.dtypes import is_floating
 from ckptscope.model.tensors import Storage, Tensor
 
 
 class Weight(NamedTuple):
     """What `load_state_dict` copies under one name."""
 
+    name: str
     storage: Storage | None
     size: int
     is_contiguous: bool
@@ -44,31 +46,17 @@ def _storages_as_loaded(checkpoint: Checkpoint) -> list[Storage]:
     return list(dict.fromkeys([*listed, *used]))
 
 
-def _is_parameter(tensor: Tensor) -> bool:
-    return is_floating(tensor.dtype) or "complex" in tensor.dtype
-
-
-class _Module:
-    def __init__(self) -> None:
-        self.children: dict[str, _Module] = {}
-        self.tensors: list[Tensor] = []
-
-
 def _as_moved(weights: list[NamedTensor]) -> list[Tensor]:
     """`Module.to` takes a module's children first, then its parameters, and then its buffers."""
-    root = _Module()
-    for name, tensor in weights:
-        module = root
-        for part in name.split(".")[:-1]:
-            module = module.children.get(part) or module.children.setdefault(part, _Module())
-        module.tensors.append(tensor)
     # Visiting parents first and the last child first gives the wanted order backwards.
-    visited, waiting = [], [root]
+    visited, waiting = [], [Module.of(weights)]
     while waiting:
         visited.append(module := waiting.pop())
         waiting += module.children.values()
     return [
-        tensor for module in reversed(visited) for tensor in sorted(module.tensors, key=lambda t: not _is_parameter(t))
+        tensor
+        for module in reversed(visited)
+        for _, tensor in sorted(module.tensors, key=lambda named: not is_parameter(named.tensor))
     ]
 
 
@@ -77,12 +65,16 @@ class Sizes:
 
     def __init__(self, plan: LoadPlan) -> None:
         checkpoint = plan.checkpoint
-        weights = [Weight(tensor.storage, tensor.nbytes, tensor.geometry.contiguous) for _, tensor in plan.weights]
-        self._named = plan.weights
+        weights = [
+            Weight(name, tensor.storage, tensor.nbytes, tensor.geometry.contiguous) for name, tensor in plan.weights
+        ]
+        self._named, self._layout, self._dtype = plan.weights, plan.layout, plan.setting.dtype
+        self._device_map = plan.setting.device_map or {"": plan.setting.device}
         self._own = own = plan.built.memory if plan.built else None
-        self.saved = list({tensor.identity: tensor.nbytes for _, tensor in plan.weights}.values())
+        identities = (tensor.identity for _, tensor in plan.weights)
+        self.distinct = list(dict(zip(identities, weights, strict=True)).values())
         # The user's model has its own dtypes, and tensors that are never saved. A stand-in is as the file is.
-        self.built = list(own.built) if own else self.saved
+        self.built = list(own.built) if own else [weight.size for weight in self.distinct]
         self.never_saved = own.never_saved if own else ()
         self.picked = {weight.storage for weight in weights}
         self.parts = [Part(_storages_as_loaded(checkpoint), weights)]
@@ -96,11 +88,42 @@ class Sizes:
         self.staging_copies = checkpoint.container.device_copies
 
     @functools.cached_property
+    def cast(self) -> list[int]:
+        """The model's tensors, in the dtype that was asked for."""
+        return [tensor.bytes_as(self._dtype) for tensor in self._layout.tensors]
+
+    def _device_of(self, name: str) -> str:
+        key = key_over(name, self._device_map)
+        return "cpu" if key is None else self._device_map[key]
+
+    @functools.cached_property
+    def placed(self) -> dict[str, list[int]]:
+        """The same, by the device that each is meant for."""
+        found: dict[str, list[int]] = {}
+        for tensor, size in zip(self._layout.tensors, self.cast, strict=True):
+            found.setdefault(self._device_of(tensor.names[0]), []).append(size)
+        return found
+
+    @functools.cached_property
+    def _size_by_name(self) -> dict[str, int]:
+        pairs = zip(self._layout.tensors, self.cast, strict=True)
+        return {name: size for tensor, size in pairs for name in tensor.names}
+
+    def in_model(self, weight: Weight) -> tuple[str, int]:
+        """The device that a weight is meant for, and its size in the model's dtype."""
+        if not self._own and not self._dtype and "" in self._device_map:
+            return self._device_map[""], weight.size
+        name = self._layout.model_name(weight.name)
+        return self._device_of(name), self._size_by_name.get(name, weight.size)
+
+    @functools.cached_property
     def moved(self) -> list[int]:
+        if self._dtype:
+            return self.cast
         return list(self._own.moved) if self._own else self.moved_as_saved
 
     @functools.cached_property
     def moved_as_saved(self) -> list[int]:
         """A tied parameter moves once, but a tied buffer under each of its names."""
         tensors = enumerate(_as_moved(self._named))
-        return list({t.identity if _is_parameter(t) else at: t.nbytes for at, t in tensors}.values())
+        return list({t.identity if is_parameter(t) else at: t.nbytes for at, t in tensors}.values())

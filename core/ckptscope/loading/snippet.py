@@ -14,6 +14,7 @@ _YOUR_MODEL = "# Your model goes here: replace YourModel() with the call that bu
 _REFUSED = "# torch.load refuses this file by default. First make a copy that it accepts:"
 _ON_META = "# assign=True splits tied parameters, and tensors that are never saved stay on meta."
 _MAPPED = "# The model will stay mapped to this file. Saving over the file destroys both: use another name."
+_TO_RUN = "# To pass inputs from device to device: model = accelerate.dispatch_model(model, device_map)"
 
 
 def _import_lines(candidate: Candidate, model: ModelSpec | None) -> list[str]:
@@ -43,7 +44,13 @@ def _input_lines(candidate: Candidate, setting: Setting, path: str) -> list[str]
         lines.append(f"shards = {list(setting.shards)!r}")
     if not by_shard or not is_declared:
         lines.append(f"path = {path!r}")
-    return [*lines, f"device = {setting.device!r}"]
+    return [*lines, *_target_lines(setting)]
+
+
+def _target_lines(setting: Setting) -> list[str]:
+    if not setting.device_map:
+        return [f"device = {setting.device!r}"]
+    return ["device_map = {", *(f"    {key!r}: {device!r}," for key, device in setting.device_map.items()), "}"]
 
 
 def write_snippet(candidate: Candidate, setting: Setting, *, path: str, model: ModelSpec | None) -> str:
@@ -53,4 +60,6 @@ def write_snippet(candidate: Candidate, setting: Setting, *, path: str, model: M
         _input_lines(candidate, setting, path),
         [step.code for step in candidate.steps],
     )
+    if candidate.does("build") and len(set(setting.device_map.values())) > 1:
+        parts[-1].append(_TO_RUN)
     return "\n\n".join("\n".join(lines) for lines in parts) + "\n"

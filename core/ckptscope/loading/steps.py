@@ -16,13 +16,19 @@ MapStyle = Literal["string", "device", "dict", "lambda"]
 MAP_STYLES: tuple[MapStyle, ...] = typing.get_args(MapStyle)
 # The library whose call reads the file.
 Library = Literal["torch", "safetensors", "jit"]
-Action = Literal["build", "load", "copy", "assign", "drop", "move", "stream"]
+Action = Literal["build", "load", "copy", "assign", "drop", "move", "stream", "cast", "place"]
 
 TORCH = "import torch"
 CKPTSCOPE = "import ckptscope"
 LOAD_FILE = "from safetensors.torch import load_file"
 # The names that a step may use without declaring any imports.
 _IMPLIED = {"ckptscope": CKPTSCOPE, "load_file": LOAD_FILE}
+_MOVE_BY_MAP = """\
+for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    while name and name not in device_map:
+        name = name.rpartition(".")[0]
+    tensor.data = tensor.data.to(device_map.get(name, "cpu"))"""
+_ONE_DEVICE = "It takes one device, and the target has several."
 
 
 class NotApplicable(CkptscopeError):
@@ -57,10 +63,20 @@ class Setting:
     dtype: str = ""
     # The plan, where `device` lists several. The steps then have the variable `device_map`, and no `device`.
     device_map: dict[str, str] = field(default_factory=dict, hash=False)
+    # Whether the file has weights in another dtype than `dtype`.
+    casts_weights: bool = False
+
+    @property
+    def target_variable(self) -> dict[str, str | dict[str, str]]:
+        """The variable that tells the steps where the model goes, with its value."""
+        return {"device_map": self.device_map} if self.device_map else {"device": self.device}
 
 
 class Effect(NamedTuple):
-    """What a step does to memory, for predictions. `place` is a device, `meta` or `saved`."""
+    """What a step does to memory, for predictions. `place` is a device, the target's several, `meta` or `saved`.
+
+    A model that is built `empty` has only its buffers. `place` then gives it memory, in the dtype that was asked for.
+    """
 
     action: Action
     place: str = ""
@@ -135,14 +151,33 @@ def build(setting: Setting, place: str = "cpu") -> list[Step]:
     """Makes `model` on `place`: the CPU, `meta` or the target."""
     line, effects = f"model = {setting.constructor}", (Effect("build", place),)
     if place == "cpu":
-        return [] if setting.loader == "jit" else [Step("build the model", line, effects, imports=())]
+        return [] if setting.loader == "jit" else [Step("build the model", line, effects, imports=()), *cast(setting)]
+    if place != "meta":
+        require_one_device(setting)
     context = '"meta"' if place == "meta" else "device"
     name = "build on meta" if place == "meta" else "build on the device"
-    return [Step(name, f"with torch.device({context}):\n    {line}", effects, imports=(TORCH,))]
+    return [Step(name, f"with torch.device({context}):\n    {line}", effects, imports=(TORCH,)), *cast(setting)]
+
+
+def build_empty(setting: Setting) -> list[Step]:
+    """Makes `model` with no memory for its parameters, for `ckptscope.load` to place."""
+    code = f"with ckptscope.empty_weights():\n    model = {setting.constructor}"
+    return [Step("build with no weights", code, (Effect("build", "empty"),), imports=(CKPTSCOPE,)), *cast(setting)]
+
+
+def cast(setting: Setting) -> list[Step]:
+    """Casts the model where it is, if a dtype was asked for."""
+    if not setting.dtype:
+        return []
+    return [Step("cast the model", f"model.to(torch.{setting.dtype})", (Effect("cast"),), imports=(TORCH,))]
 
 
 def load(setting: Setting, place: str, *, mapped: bool = False, assign: bool = False) -> list[Step]:
     """Reads the file to `place` and puts its weights in the model."""
+    if place != "cpu":
+        require_one_device(setting)
+    if assign and setting.casts_weights:
+        raise NotApplicable(f"assign=True keeps the file's dtypes, so the model would not be in {setting.dtype}.")
     if setting.no_loader:
         raise NotApplicable(setting.no_loader)
     if mapped and setting.no_mmap:
@@ -176,7 +211,16 @@ def drop(setting: Setting) -> list[Step]:
 
 def move(setting: Setting) -> list[Step]:
     """Moves the model to the target."""
-    return [Step("model.to", "model.to(device)", (Effect("move", setting.device),), imports=())]
+    effects = (Effect("move", setting.device),)
+    if setting.device_map:
+        return [Step("move each block", _MOVE_BY_MAP, effects, imports=())]
+    return [Step("model.to", "model.to(device)", effects, imports=())]
+
+
+def require_one_device(setting: Setting) -> None:
+    """Raises `NotApplicable` where the model is to be spread over several."""
+    if setting.device_map:
+        raise NotApplicable(_ONE_DEVICE)
 
 
 def require_state_dict(setting: Setting) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckptscope.base.text import format_bytes, format_seconds, listed
 from ckptscope.loading.catalogue import all_strategies
 from ckptscope.loading.results import Comparison, Run
+from ckptscope.model.devices import gpus_of
 
 # Peaks closer than this share of the weights count as equal, and time decides.
 _SAME_PEAK = 0.15
@@ -54,7 +55,7 @@ def _leanest(pool: list[Run], weights_bytes: int) -> list[Run]:
 
 
 def _on_target(runs: Sequence[Run], device: str) -> list[Run]:
-    return [run for run in runs if run.status == "done" and run.model_device == device and run.fits is not False]
+    return [run for run in runs if run.status == "done" and run.is_on(device) and run.fits is not False]
 
 
 def recommend(runs: Sequence[Run], device: str, weights_bytes: int, model_seen: bool) -> Run | None:
@@ -82,16 +83,31 @@ def _passed_over(runs: Sequence[Run], best: Run, device: str, weights_bytes: int
     return ""
 
 
+def _joined(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _target_name(device: str) -> str:
+    return _joined(device.split(","))
+
+
 def _cost(run: Run, device: str) -> str:
     cost = f"{format_bytes(run.peak_host_bytes)} of host memory"
-    cost += "" if device == "cpu" else f" and {format_bytes(run.peak_device_bytes)} on {device}"
+    gpus = dict.fromkeys([*gpus_of(device), *run.used_gpus])
+    peaks = {gpu: run.devices[gpu].peak_bytes for gpu in gpus if gpu in run.devices}
+    if not peaks and device != "cpu":
+        # A run that an older release saved has only the total.
+        peaks = {device: run.peak_device_bytes}
+    cost = _joined([cost, *(f"{format_bytes(peak)} on {gpu}" for gpu, peak in peaks.items())])
     return cost if run.seconds is None else f"{format_seconds(run.seconds)}, peaking at {cost}"
 
 
 def _of_one_unsound_run(run: Run, device: str) -> str:
     if run.status != "done":
         return f"{run.strategy}: {run.message or 'Cancelled.'}"
-    if run.model_device != device:
+    if run.misplaced:
+        return f"{run.strategy} leaves {listed(run.misplaced)} elsewhere than the plan says."
+    if not run.is_on(device):
         return (
             f"{run.strategy} leaves the model on {run.model_device}, not {device}: load_state_dict never moves a model."
         )
@@ -101,13 +117,13 @@ def _of_one_unsound_run(run: Run, device: str) -> str:
     return " ".join(sentences)
 
 
-def _why_none(runs: Sequence[Run], device: str, among: str) -> str:
+def _why_none(runs: Sequence[Run], device: str, among: str, *, has_advice: bool) -> str:
     if any(run.status == "cancelled" for run in runs):
         return "Cancelled before a strategy could be recommended."
     if any(run.fits is False and run.status == "done" for run in runs) and not _on_target(runs, device):
-        advice = "use a larger device, or cast the weights to a smaller dtype"
-        return f"No strategy fits the model on {device}{among}; {advice}."
-    return f"No strategy put a sound model on {device}{among}; each run says why."
+        advice = "" if has_advice else "; use a larger device, or cast the weights to a smaller dtype"
+        return f"No strategy fits the model on {_target_name(device)}{among}{advice}."
+    return f"No strategy put a sound model on {_target_name(device)}{among}; each run says why."
 
 
 def place_name(device: str | None) -> str:
@@ -152,6 +168,7 @@ def verdict(
     *,
     model_seen: bool = False,
     tried_all: bool = True,
+    has_advice: bool = False,
 ) -> str:
     """The line above the table: which strategy to use, or why there is none."""
     too_small = ""
@@ -159,10 +176,12 @@ def verdict(
         too_small = f"At {format_bytes(weights_bytes)}, the weights are too small for the choice to matter."
     among = "" if tried_all else ", of those tried"
     if best is None:
-        return _of_one_unsound_run(runs[0], device) if len(runs) == 1 else _why_none(runs, device, among)
+        if len(runs) == 1:
+            return _of_one_unsound_run(runs[0], device)
+        return _why_none(runs, device, among, has_advice=has_advice)
     plain = _best_in_plain_torch(runs, device, weights_bytes, model_seen)
     if len(runs) == 1:
-        sentences = [f"{best.strategy} puts the model on {device}: {_cost(best, device)}."]
+        sentences = [f"{best.strategy} puts the model on {_target_name(device)}: {_cost(best, device)}."]
         sentences += ["" if plain else "It needs ckptscope.", too_small]
     elif plain is None:
         sentences = [f"Only {best.strategy} does it{among}, and it needs ckptscope."]
@@ -188,7 +207,9 @@ def judged(comparison: Comparison, *, model_seen: bool) -> Comparison:
     best = recommend(runs, device, size, model_seen)
     plain = _best_in_plain_torch(runs, device, size, model_seen)
     considered = {run.strategy for run in runs if run.status != "cancelled"} | set(comparison.skipped or ())
-    said = verdict(runs, best, device, size, model_seen=model_seen, tried_all=considered >= set(all_strategies()))
+    tried_all, advice = considered >= set(all_strategies()), comparison.advice
+    said = verdict(runs, best, device, size, model_seen=model_seen, tried_all=tried_all, has_advice=bool(advice))
+    said = " ".join([said, *advice])
     usual = usual_fingerprint(runs)
     return replace(
         comparison,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckptscope.base.errors import CkptscopeError
+from ckptscope.base.errors import CkptscopeError, UsageError
 
 ITEM_BYTES = {
     name: size
@@ -69,6 +69,12 @@ BY_SAFETENSORS_NAME = {
 SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
 
 CAST_TARGETS = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn", "float8_e5m2")
+_ALIASES = {
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    "bf16": "bfloat16",
+}
 
 
 class UnknownDtype(str):
@@ -120,6 +126,15 @@ def bytes_of(dtype: str, elements: int) -> int:
     if isinstance(dtype, UnknownDtype):
         return -(-elements * dtype.nbytes // dtype.elements)
     return elements * ITEM_BYTES[dtype]
+
+
+def parse_cast_target(dtype: object) -> str:
+    """Takes a name as people write it, or a `torch.dtype`."""
+    typed = str(dtype).strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(typed, typed)
+    if name not in CAST_TARGETS:
+        raise UsageError(f"Cannot cast to {typed!r}; choose one of {', '.join(CAST_TARGETS)}.")
+    return name
 
 
 def is_floating(dtype: str) -> bool:

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from ckptscope.base.errors import UsageError
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.contents.quantization import quantization_data
 from ckptscope.model.contents.roles import is_step_count, optimizer_state
-from ckptscope.model.dtypes import CAST_TARGETS, ITEM_BYTES, UnknownDtype, is_floating
+from ckptscope.model.dtypes import ITEM_BYTES, UnknownDtype, is_floating
 from ckptscope.saving.conversion import Converter
 from ckptscope.saving.ledger import WHOLE_FILE
 from ckptscope.saving.results import Remarks
-
-_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-
-
-def parse_cast_target(dtype: object) -> str:
-    """Takes a name as people write it, or a `torch.dtype`."""
-    typed = str(dtype).removeprefix("torch.").lower()
-    name = _ALIASES.get(typed, typed)
-    if name not in CAST_TARGETS:
-        raise UsageError(f"Cannot cast to {typed!r}; choose one of {', '.join(CAST_TARGETS)}.")
-    return name
 
 
 class Caster:

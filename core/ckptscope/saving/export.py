@@ -17,13 +17,14 @@ from ckptscope.model.contents.rows import RowEdit
 from ckptscope.model.contents.weights import tensors_in, ties, weights_name
 from ckptscope.model.crcs import CrcWatch, failed_crcs
 from ckptscope.model.downloads import confirm_download
+from ckptscope.model.dtypes import parse_cast_target
 from ckptscope.model.integrity import require_whole
 from ckptscope.model.placement import Placement
 from ckptscope.model.repairs import Repairs
 from ckptscope.model.tensors import Piece, Tensor
 from ckptscope.saving.atomic import atomic_file, local_destination, rehearse
 from ckptscope.saving.balance import balance
-from ckptscope.saving.casting import Caster, parse_cast_target
+from ckptscope.saving.casting import Caster
 from ckptscope.saving.checks import (
     chosen_format,
     refusal_of,

@@ -151,11 +151,13 @@ class _Run:
         if not isinstance(model, torch.nn.Module):
             raise CkptscopeError("The steps left no nn.Module in `model`; check what builds it.")
         in_file = {name for name, _ in self._tensors}
+        device_map = self._request.program.variables.get("device_map")
         return RunFinished(
             fingerprint=weight_values.fingerprint(model, in_file),
             split_ties=observation.split_ties(model, ties),
             left_on_meta=observation.left_on_meta(model),
             not_in_file=() if self._request.strict else observation.never_loaded(model, in_file),
+            misplaced=observation.misplaced(model, device_map) if isinstance(device_map, dict) else (),
         )
 
     def run(self) -> RunFinished | RunFailed:

@@ -12,6 +12,7 @@ from ckptscope.base.errors import Failure
 from ckptscope.model.contents.key_edits import Rename
 from ckptscope.model.contents.key_fit import Fit, Wanted
 from ckptscope.model.contents.saved_state import SavedState
+from ckptscope.model.dtypes import ITEM_BYTES
 from ckptscope.model.model_spec import ModelSpec
 from ckptscope.model.pretrained import PretrainedFit
 from ckptscope.worker.trace_messages import TraceReply, TraceRequest
@@ -95,16 +96,32 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class ModelTensor:
+    """A parameter or a buffer, with each of its names. `floats` counts its elements, if a cast would change them."""
+
+    names: tuple[str, ...]
+    nbytes: int
+    floats: int
+
+    def bytes_as(self, dtype: str) -> int:
+        """Its size after `model.to(dtype)`. An empty `dtype` is no cast."""
+        return self.floats * ITEM_BYTES[dtype] if dtype and self.floats else self.nbytes
+
+
+@dataclass(frozen=True)
 class ModelMemory:
     """The bytes of each tensor, in the order in which they are `built`, and in which `Module.to` has them `moved`.
 
     `ties` are those that `assign=True` would split, and `never_saved` is what it would leave on meta.
+    `tensors` are its parameters and then its buffers, and `whole` the modules that it says must stay on one device.
     """
 
     built: tuple[int, ...]
     moved: tuple[int, ...]
     ties: tuple[tuple[str, ...], ...]
     never_saved: tuple[str, ...]
+    tensors: tuple[ModelTensor, ...] = ()
+    whole: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -136,7 +153,7 @@ class Program:
     """The code to measure. Its imports run before the baseline, and its steps leave a `model`."""
 
     imports: tuple[str, ...]
-    variables: dict[str, str | tuple[str, ...]]
+    variables: dict[str, str | tuple[str, ...] | dict[str, str]]
     steps: tuple[Block, ...]
     # Runs first, but only if there is a device to watch.
     device_start: Block
@@ -240,6 +257,7 @@ class RunFinished:
     split_ties: tuple[tuple[str, ...], ...]
     left_on_meta: tuple[str, ...]
     not_in_file: tuple[str, ...]
+    misplaced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

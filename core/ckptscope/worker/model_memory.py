@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from ckptscope.model.contents.key_fit import Wanted
-from ckptscope.worker.messages import ModelMemory
-from ckptscope.worker.observation import held_tensors, tied_names
+from ckptscope.worker.messages import ModelMemory, ModelTensor
+from ckptscope.worker.observation import held_tensors, model_tensors, tied_names
 
 
 def _nbytes(tensor: torch.Tensor) -> int:
@@ -28,6 +28,21 @@ def _as_moved(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.Tensor]
     yield from (buffer for _, buffer in module.named_buffers(recurse=False, remove_duplicate=False))
 
 
+def _registered(model: torch.nn.Module) -> Iterator[ModelTensor]:
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, tensor in model_tensors(model).items():
+        names.setdefault(tensor, []).append(name)
+    for tensor, own in names.items():
+        size = _nbytes(tensor)
+        yield ModelTensor(tuple(own), size, floats=size // tensor.element_size() if tensor.is_floating_point() else 0)
+
+
+def _unsplittable(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
+    """transformers and diffusers list the classes whose forward pass needs one device."""
+    classes = {name for module in modules.values() for name in getattr(module, "_no_split_modules", None) or ()}
+    return tuple(path for path, module in modules.items() if type(module).__name__ in classes)
+
+
 def memory_of(model: torch.nn.Module, wanted: Wanted) -> ModelMemory:
     modules = dict(model.named_modules(remove_duplicate=False))
     held = {id(tensor): tensor for module in model.modules() for _, tensor in held_tensors(module)}
@@ -41,4 +56,6 @@ def memory_of(model: torch.nn.Module, wanted: Wanted) -> ModelMemory:
         moved=tuple(map(_nbytes, _as_moved(model, set()))),
         ties=tuple(names for names in tied_names(model) if not is_one_slot(names)),
         never_saved=wanted.unsaved,
+        tensors=tuple(_registered(model)),
+        whole=_unsplittable(modules),
     )

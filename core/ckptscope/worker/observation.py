@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
+from ckptscope.model.device_maps import key_over
 from ckptscope.model.devices import canonical
 
 
@@ -53,6 +54,16 @@ def where(tensors: object) -> str | None:
     found = {canonical(str(device)) for device in {v.device for v in values if isinstance(v, torch.Tensor)}}
     found = found - {"meta"} or found
     return "mixed" if len(found) > 1 else next(iter(found), None)
+
+
+def misplaced(model: torch.nn.Module, device_map: Mapping[str, str]) -> tuple[str, ...]:
+    """The tensors with data that are not where the map puts them."""
+    return tuple(
+        name
+        for name, tensor in model_tensors(model).items()
+        if (key := key_over(name, device_map)) is not None
+        and canonical(str(tensor.device)) not in ("meta", device_map[key])
+    )
 
 
 def tied_names(model: object) -> tuple[tuple[str, ...], ...]:

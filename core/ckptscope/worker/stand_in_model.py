@@ -20,9 +20,14 @@ def _submodule(module: torch.nn.Module, path: list[str]) -> torch.nn.Module:
     return module
 
 
+def _device_for_parameters() -> torch.device:
+    """Where a real module's would be, if it were built now. The stand-in's go round the hooks that decide that."""
+    return torch.nn.ParameterList([torch.nn.Parameter(torch.empty(0))]).get_parameter("0").device
+
+
 def build_stand_in(tensors: list[NamedTensor]) -> torch.nn.Module:
     """Zeroed, so that its pages are resident, as those of an initialised model are."""
-    root = torch.nn.Module()
+    root, for_parameters = torch.nn.Module(), _device_for_parameters()
     made: dict[Hashable, torch.Tensor] = {}
     for name, tensor in tensors:
         *path, leaf = name.split(".")
@@ -30,7 +35,7 @@ def build_stand_in(tensors: list[NamedTensor]) -> torch.nn.Module:
         dtype = torch_dtype(tensor.dtype)
         trainable = dtype.is_floating_point or dtype.is_complex
         if tensor.identity not in made:
-            value = torch.empty(tensor.shape, dtype=dtype)
+            value = torch.empty(tensor.shape, dtype=dtype, device=for_parameters if trainable else None)
             if tensor.numel and not value.is_meta:
                 value.view(-1).view(torch.uint8).zero_()
             made[tensor.identity] = torch.nn.Parameter(value, requires_grad=False) if trainable else value
