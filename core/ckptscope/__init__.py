@@ -51,6 +51,7 @@ if TYPE_CHECKING:
         Sample,
         StepResult,
     )
+    from ckptscope.loading.script import Script
     from ckptscope.loading.tracing.results import LineDevice, Trace, TracedModel, TraceFinding, TraceStep
     from ckptscope.model.checkpoint import Checkpoint, Problem
     from ckptscope.model.contents.index import NamedTensor
@@ -111,6 +112,7 @@ __all__ = [
     "RunUpdate",
     "Sample",
     "SaveResult",
+    "Script",
     "Statistics",
     "StepResult",
     "Tensor",
@@ -158,6 +160,7 @@ _NAMES_BY_MODULE = {
     "loading.forecast": "Forecast",
     "loading.results": "Comparison DeviceInfo DevicePeaks DevicePlan DeviceShare DeviceUsage MachineProblem "
     "Run RunUpdate Sample StepResult",
+    "loading.script": "Script",
     "loading.tracing.results": "LineDevice Trace TracedModel TraceFinding TraceStep",
     "model.checkpoint": "Checkpoint Problem",
     "model.contents.index": "NamedTensor",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from ckptscope.api.opening import (
     optional_path,
     optional_text,
 )
+from ckptscope.api.scripts import read_scripts, with_scripts
 from ckptscope.base.errors import DeviceMissing
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
@@ -29,6 +31,7 @@ from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.machine import describe_hardware
 from ckptscope.loading.results import Comparison, DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.steps import MapStyle
+from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope.loading.verdict import judged
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.devices import gpus_of, is_several, parse_targets
@@ -131,6 +134,7 @@ def compare(
     gpu_memory: GpuSizes | None = None,
     dtype: object = None,
     model: str | None = None,
+    script: Path | Iterable[Path] | None = None,
     select: str | None = None,
     map_location: MapStyle = "string",
     cold: bool = False,
@@ -153,6 +157,8 @@ def compare(
         dtype: Cast the model to this: a name or a `torch.dtype`.
         strategy: A strategy's name, or several; `strategies` is the same. By default, each that differs.
         model: Your model, named as "net.py:Net(3)". By default it is built from the file's names and shapes.
+        script: Your own loading script, or several. Each really runs, once, with `path` and `device` defined, and
+            gets a row after the strategies, with its `findings` and `output`. It is never the one recommended.
         select: The subtree that holds the weights.
         map_location: How the code writes `map_location`: "string", "device", "dict" or "lambda".
         cold: Evict the file from the page cache before each run.
@@ -186,10 +192,14 @@ def compare(
     def tell(event: object) -> None:
         if on_update and isinstance(event, (Forecast, RunUpdate)):
             on_update(event)
+        elif isinstance(event, ScriptOutput):
+            print(event.text, end="", file=sys.stderr, flush=True)
 
     job = new_job(progress, cancel, tell)
+    scripts = read_scripts(script)
     with opened(path, job, alone=alone) as checkpoint:
-        return run_compare(checkpoint, options, Machines(), job, skip_unfit=skip_unfit)
+        comparison = run_compare(checkpoint, options, Machines(), job, skip_unfit=skip_unfit)
+        return with_scripts(comparison, scripts, checkpoint, options, job) if scripts else comparison
 
 
 @guarded()

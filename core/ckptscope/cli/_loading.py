@@ -20,7 +20,8 @@ from ckptscope.cli._options import (
 )
 from ckptscope.loading import reports
 from ckptscope.loading.catalogue import all_strategies
-from ckptscope.loading.results import Comparison
+from ckptscope.loading.results import Comparison, Run
+from ckptscope.loading.script_verdict import place_in
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -58,6 +59,14 @@ def _left_out(comparison: Comparison) -> list[str]:
         return [f"{name}: left out. {why}" for name, why in skipped.items()]
     reasons = dict.fromkeys(skipped.values())
     return [f"{', '.join(name for name in skipped if skipped[name] == why)}: left out. {why}" for why in reasons]
+
+
+def _print_findings(run: Run) -> None:
+    if run.notes:
+        shared.say("", *(f"{run.strategy}: {note}" for note in run.notes))
+    for finding in run.findings:
+        shared.say("", f"{run.strategy}, {place_in(run, finding)}: {finding.code}")
+        shared.say(*(f"  {line}" for line in (finding.message, *finding.advice.splitlines())))
 
 
 def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None:
@@ -98,6 +107,8 @@ def print_comparison(comparison: Comparison, steps: bool, as_json: bool) -> None
     ]
     if unsaid:
         shared.say("", *unsaid)
+    for run in runs:
+        _print_findings(run)
     shared.say("", comparison.verdict.removesuffix(" ".join(comparison.advice)).rstrip(), *comparison.advice)
     chosen = comparison.recommended_plain or comparison.recommended
     if best := next((run for run in runs if run.strategy == chosen), None):

@@ -6,6 +6,7 @@ import click
 
 import ckptscope
 from ckptscope.cli._loading import load_options, print_comparison
+from ckptscope.cli._options import LOCATION
 from ckptscope.cli._shared import open_file, progress_bar, warn
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.reports import to_csv
@@ -20,6 +21,13 @@ def _warn_of_unfit(event: object) -> None:
 @click.command()
 @load_options
 @click.option("--map-location", type=click.Choice(MAP_STYLES), default="string", help="How map_location is written.")
+@click.option(
+    "--script",
+    multiple=True,
+    type=LOCATION,
+    metavar="SCRIPT.py",
+    help="Run your own code too, with `path` and `device` defined. May be repeated.",
+)
 @click.option("--cold", is_flag=True, help="Evict this file from the page cache before each run.")
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Runs of each strategy; the median is shown.")
 @click.option("--trust", is_flag=True, help="Let the file import its classes and run its code.")

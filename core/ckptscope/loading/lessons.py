@@ -18,18 +18,29 @@ def times_copied(run: Run, comparison: Comparison) -> float | None:
     return (run.host_to_device_bytes + (run.device_to_host_bytes or 0)) / comparison.weights_bytes
 
 
+def _has_finding(run: Run, *codes: str) -> bool:
+    """A script may load any file to any device, so only its findings say what was waste."""
+    return any(finding.code in codes for finding in run.findings)
+
+
 def copies_too_much(run: Run, comparison: Comparison) -> bool:
+    if run.script:
+        return _has_finding(run, "round-trip")
     return bool(run.device_to_host_bytes) or (times_copied(run, comparison) or 0) >= _TWICE
 
 
 def holds_too_much(run: Run, comparison: Comparison) -> bool:
     """Whether the GPU held about twice the weights, or more. Tiny tensors are all rounding, so they never do."""
+    if run.script:
+        return _has_finding(run, "double-copy", "dict-kept")
     weights = comparison.weights_bytes
     return weights >= SMALL_WEIGHTS_BYTES and (run.peak_device_bytes or 0) >= _TWICE * weights
 
 
 def is_stranded(run: Run, comparison: Comparison) -> bool:
     """Whether the load ended well, with the model somewhere other than the target."""
+    if run.script:
+        return _has_finding(run, "model-on-host")
     return run.status == "done" and not run.is_on(comparison.device)
 
 

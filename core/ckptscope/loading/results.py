@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ckptscope.base.codec import RARE
+from ckptscope.loading.script import Script, TraceFinding
 from ckptscope.model.devices import gpus_of, is_several, kind_of
 
 COMPARISON_VERSION = 1
@@ -171,6 +173,13 @@ class Run:
     device_map: dict[str, str] = field(default_factory=dict, hash=False)
     # The tensors that a run over several devices left elsewhere than its map says.
     misplaced: tuple[str, ...] = ()
+    # The rest is only for the user's own code. `last_step` names the line at which it failed or was stopped, and
+    # `output` is the end of what it printed.
+    script: Script | None = field(default=None, metadata=RARE)
+    findings: tuple[TraceFinding, ...] = ()
+    last_step: str = field(default="", metadata=RARE)
+    notes: tuple[str, ...] = field(default=(), metadata=RARE)
+    output: str = field(default="", metadata=RARE)
 
     def is_on(self, target: str) -> bool:
         """Whether the model ended on `target`; or, where that lists several devices, as the map says."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckptscope.base.text import format_bytes, format_seconds, listed
 from ckptscope.loading.catalogue import all_strategies
 from ckptscope.loading.results import Comparison, Run
+from ckptscope.loading.script_verdict import verdict_on
 from ckptscope.model.devices import gpus_of
 
 # Peaks closer than this share of the weights count as equal, and time decides.
@@ -198,7 +199,17 @@ def verdict(
 
 
 def judged(comparison: Comparison, *, model_seen: bool) -> Comparison:
-    """The comparison with a verdict on its runs. Of several runs of one strategy, the last that ended counts."""
+    """The comparison with a verdict: on its strategies, and then on the newest run of each of the user's scripts."""
+    strategies = tuple(run for run in comparison.runs if not run.script)
+    scripts = {run.strategy: run for run in comparison.runs if run.script}
+    ours = _judged_strategies(replace(comparison, runs=strategies), model_seen=model_seen)
+    sentences = [ours.verdict] if strategies or not scripts else []
+    sentences += map(verdict_on, scripts.values())
+    return replace(ours, runs=comparison.runs, verdict=" ".join([*sentences, *comparison.advice]))
+
+
+def _judged_strategies(comparison: Comparison, *, model_seen: bool) -> Comparison:
+    """Of several runs of one strategy, the last that ended counts."""
     newest: dict[str, Run] = {}
     for run in comparison.runs:
         if run.status != "cancelled" or run.strategy not in newest:
@@ -209,7 +220,6 @@ def judged(comparison: Comparison, *, model_seen: bool) -> Comparison:
     considered = {run.strategy for run in runs if run.status != "cancelled"} | set(comparison.skipped or ())
     tried_all, advice = considered >= set(all_strategies()), comparison.advice
     said = verdict(runs, best, device, size, model_seen=model_seen, tried_all=tried_all, has_advice=bool(advice))
-    said = " ".join([said, *advice])
     usual = usual_fingerprint(runs)
     return replace(
         comparison,

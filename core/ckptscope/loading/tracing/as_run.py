@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ckptscope.loading.results import Run, StepResult
+from ckptscope.loading.results import DeviceUsage, Run, StepResult
+from ckptscope.loading.script import place_of as place_of
 from ckptscope.loading.tracing.results import SNIPPET, Trace, TraceStep
-
-
-def place_of(file: str, line: int, script: str) -> str:
-    """A line's name in a sentence: "line 7" in the script itself, and "net.py:7" elsewhere."""
-    return f"line {line}" if file == script else f"{os.path.basename(file)}:{line}"
 
 
 def _step_result(step: TraceStep, script: str) -> StepResult:
@@ -18,7 +14,8 @@ def _step_result(step: TraceStep, script: str) -> StepResult:
     return StepResult(
         name=place_of(step.file, step.line, script),
         code=step.code,
-        start=step.start,
+        # A statement that calls the user's own functions starts before them, but does its own work after.
+        start=max(0.0, step.end - step.seconds),
         seconds=step.seconds,
         state_dict_device=step.state_dict_device,
         model_device=step.model_device,
@@ -31,6 +28,7 @@ def _step_result(step: TraceStep, script: str) -> StepResult:
         allocated_bytes=sum(device.allocated_bytes for device in devices),
         reserved_bytes=sum(device.reserved_bytes or 0 for device in devices),
         driver_bytes=None,
+        devices={name: DeviceUsage(each.allocated_bytes, each.reserved_bytes) for name, each in step.devices.items()},
     )
 
 
@@ -56,7 +54,7 @@ def as_run(trace: Trace, name: str = "") -> Run:
         model_device=next((step.model_device for step in latest_first if step.model_device), None),
         cache=trace.cache,
         torch=trace.torch,
-        steps=tuple(_step_result(step, trace.script) for step in trace.steps),
+        steps=tuple(_step_result(step, trace.script) for step in sorted(trace.steps, key=lambda step: step.end)),
         samples=trace.samples,
         devices=trace.devices,
         start_seconds=trace.start_seconds,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckptscope.loading.memory.driver import DriverWatch
 from ckptscope.loading.memory.host import ProcessWatch
-from ckptscope.loading.results import DevicePeaks, Sample
+from ckptscope.loading.results import DevicePeaks, DeviceUsage, Sample
 from ckptscope.loading.tracing.results import LineDevice, Trace, TraceStep
 from ckptscope.worker.messages import DeviceMemory
 from ckptscope.worker.trace_messages import Cost, Costs, HostFigures, Statement
@@ -98,6 +98,7 @@ class TraceRecord:
             allocated=_total(device.allocated for device in devices),
             reserved=_total(device.reserved for device in devices),
             driver=self._driver_bytes,
+            devices={name: DeviceUsage(each.allocated, each.reserved) for name, each in self._devices.items()},
         )
         # The worker's own samples may arrive after a later one of ours.
         if self.samples and at < self.samples[-1].time:

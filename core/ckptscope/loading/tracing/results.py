@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ckptscope.base.errors import Severity
 from ckptscope.loading.results import DevicePeaks, Sample, Status
-
-# What stands for the file's name, for code that was given as text.
-SNIPPET = "<my code>"
+from ckptscope.loading.script import SNIPPET as SNIPPET
+from ckptscope.loading.script import TraceFinding as TraceFinding
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """The code to trace: the file `script` with its `args`, or else `text`.
+    """The code to trace: the file `script` with its `args`, or `text`, which with both stands in for that file.
 
     With a `path`, the code starts as a strategy does: `path`, `device` and `torch` are defined, the device has
     been started, and `files` are in the page cache or, if `cold`, out of it.
@@ -65,24 +63,6 @@ class TraceStep:
     devices: dict[str, LineDevice] = field(default_factory=dict, hash=False)
     state_dict_device: str | None = None
     model_device: str | None = None
-
-
-@dataclass(frozen=True)
-class TraceFinding:
-    """A mistake that the script made. `advice` says what to change, and ends with the corrected code.
-
-    `bytes` is how much it concerns, and `corrected` is that code alone.
-    """
-
-    code: str
-    file: str
-    line: int
-    message: str
-    advice: str
-    corrected: str = ""
-    bytes: int = 0
-    title: str = ""
-    severity: Severity = "warning"
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class _Watcher:
         self._options, self._output, self._job = options, output, job
         self._position, self._name = row
         self._record = TraceRecord(shared)
-        script = os.path.abspath(options.script) if options.text is None else SNIPPET
+        script = os.path.abspath(options.script) if options.script else SNIPPET
         self._trace = Trace(script, "running", args=options.args)
         self._seen = told.Observations()
         self._ended: told.ScriptEnded | None = None
@@ -181,7 +181,7 @@ def watch_script(options: TraceOptions, job: Job, *, position: int, name: str) -
         log = stack.enter_context(open(output_file, "a+b"))
         output = stack.enter_context(open(output_file, "rb", buffering=0))
         request = told.TraceScript(
-            file=options.script if options.text is None else SNIPPET,
+            file=options.script or SNIPPET,
             text=options.text,
             arguments=options.args,
             variables={} if options.path is None else {"path": options.path, "device": options.device},

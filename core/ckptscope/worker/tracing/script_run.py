@@ -36,13 +36,13 @@ def _become_main(request: TraceScript, file: str) -> dict[str, object]:
     """Gives the process the script's arguments, import path and `__main__`. Returns the script's globals."""
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, **request.variables)
-    if request.text is None:
+    folder = os.getcwd()
+    if request.text is None or os.path.isabs(file):
         loader = importlib.machinery.SourceFileLoader("__main__", file)
         vars(main).update(__file__=file, __cached__=None, __loader__=loader)
         folder = os.path.dirname(os.path.realpath(file))
-    else:
+    if request.text is not None:
         linecache.cache[file] = (len(request.text), None, request.text.splitlines(keepends=True), file)
-        folder = os.getcwd()
     sys.modules["__main__"] = main
     sys.argv[:] = [request.file, *request.arguments]
     if not getattr(sys.flags, "safe_path", False):
