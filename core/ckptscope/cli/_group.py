@@ -43,7 +43,8 @@ class _Commands(click.Group):
         if not ctx.resilient_parsing and (not args or args[0] not in own):
             is_bare_word = args and args[0].isalpha() and not os.path.exists(args[0])
             args = args if is_bare_word else ["window", *args]
-        if system.WINDOWS and args and (command := self.get_command(ctx, args[0])):
+        # A traced script's arguments are its own.
+        if system.WINDOWS and args and args[0] != "trace" and (command := self.get_command(ctx, args[0])):
             options = [option for option in command.params if isinstance(option, click.Option) and not option.is_flag]
             args = expanded(args, {name for option in options for name in option.opts})
         return super().parse_args(ctx, args)

@@ -119,7 +119,7 @@ class Mistake:
     """Something that happened to `size` bytes of a checkpoint, which the statement `landed` put on `device`.
 
     `used` is the statement that took them from there. `model` is the class that they were for, which is on
-    `model_devices`.
+    `model_devices`, and which took the checkpoint's own tensors if `is_assigned`.
     """
 
     code: MistakeCode
@@ -129,6 +129,7 @@ class Mistake:
     used: int | None = None
     model: str = ""
     model_devices: tuple[str, ...] = ()
+    is_assigned: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ class LooseTensor:
     attribute: str
     holding: Holding
     size: int
+    is_dict: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from ckptscope.loading.recording import thinned
 from ckptscope.loading.results import Phase, RunUpdate, Status
 from ckptscope.loading.runner import SAMPLE_SECONDS, prepare_cache
 from ckptscope.loading.tracing.as_run import as_run, place_of
+from ckptscope.loading.tracing.explaining import explain
 from ckptscope.loading.tracing.record import TraceRecord
-from ckptscope.loading.tracing.results import SNIPPET, ScriptOutput, Trace, TracedModel, TraceFinding, TraceOptions
+from ckptscope.loading.tracing.results import SNIPPET, ScriptOutput, Trace, TracedModel, TraceOptions
 from ckptscope.loading.worker_process import Ended, Worker
 from ckptscope.worker import messages
 from ckptscope.worker import trace_messages as told
@@ -123,7 +124,7 @@ class _Watcher:
     def _result(self, status: Status, sentence: str, statement: told.Statement | None, cause: str = "") -> Trace:
         """`sentence` has `{at}` where the line goes, and is followed by `cause`."""
         at = f" at {self._place(statement)}" if statement else ""
-        findings: tuple[TraceFinding, ...] = ()
+        findings = explain(self._seen, self._record.statements, self._trace.script)
         kept = [(finding.file, finding.line) for finding in findings]
         if statement:
             kept.append((statement.file, statement.line))

@@ -33,7 +33,7 @@ class Observer(Protocol):
     def enter_thread(self) -> None: ...
     def leave_thread(self) -> None: ...
     def called(self, frame: FrameType) -> OnReturn | None: ...
-    def own_function_ends(self, frame: FrameType, began: int) -> None: ...
+    def own_function_ends(self, frame: FrameType, began: int, *, is_outermost: bool) -> None: ...
 
 
 class _Thread(threading.local):
@@ -209,7 +209,7 @@ class Follower:
             thread = self._thread
             began = thread.beginnings.pop()
             if self._observer:
-                self._observer.own_function_ends(frame, began)
+                self._observer.own_function_ends(frame, began, is_outermost=len(thread.beginnings) == 1)
             self.moment += 1
             self._leave()
 

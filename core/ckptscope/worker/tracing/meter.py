@@ -155,7 +155,9 @@ class Meter:
         before, host = self._host, self._gauge.read()
         self._host, cells = host, self._cells
         change, newly_mapped = host.private - before.private, (host.mapped or 0) - (before.mapped or 0)
-        read = max(0, host.read - before.read) + max(0, newly_mapped)
+        read = max(0, host.read - before.read)
+        if newly_mapped > _MUCH // 4 and not account.is_import and self._gauge.has_mapped_data():
+            read += newly_mapped
         if account.is_import:
             cells[slate.PRIVATE_ZERO] += change
             cells[slate.MAPPED_ZERO] += newly_mapped

@@ -102,20 +102,21 @@ class _ScriptRun:
         self._follower.add(self._watch)
         self._channel.send(TorchImported(str(torch.__version__)))
 
-    def _finish(self, ended: ScriptEnded, *, is_cut_short: bool) -> None:
+    def _finish(self, ended: ScriptEnded) -> None:
         with self._meter.lock:
             if self._follower.was_displaced:
                 self._gaps.append(_DISPLACED)
             self._follower.stop()
             self._meter.finish()
             if self._watch:
-                self._gaps += self._watch.finish(is_cut_short=is_cut_short)
+                is_out_of_memory = ended.failure is not None and ended.failure.code == "out-of-memory"
+                self._gaps += self._watch.finish(is_cut_short=bool(ended.exit_code), is_out_of_memory=is_out_of_memory)
             _flush_output()
             self._channel.send(replace(ended, gaps=tuple(self._gaps)))
 
     def _stop_at_forward(self) -> NoReturn:
         """Exits on the spot. An exception would run the script's handlers, which may save over a checkpoint."""
-        self._finish(ScriptEnded(at_forward=True, statement=self._follower.claim() or None), is_cut_short=False)
+        self._finish(ScriptEnded(at_forward=True, statement=self._follower.claim() or None))
         os._exit(0)
 
     def _statement_of(self, error: BaseException) -> int | None:
@@ -180,7 +181,7 @@ class _ScriptRun:
         if not ended.exit_code:
             # Python waits for the script's threads, and so their lines are traced too.
             threading._shutdown()  # type: ignore[attr-defined]
-        self._finish(ended, is_cut_short=bool(ended.exit_code))
+        self._finish(ended)
         return ended.exit_code or 0
 
 

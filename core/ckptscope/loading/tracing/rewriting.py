@@ -1,0 +1,134 @@
+"""Corrects one of the user's statements, changing as little of its text as it can. None means that it cannot."""
+
+from __future__ import annotations
+
+import ast
+import json
+import warnings
+
+_DEVICE_KEYWORDS = {"load": "map_location", "load_file": "device", "safe_open": "device"}
+_NOT_TORCH = {"json", "yaml", "pickle", "np", "numpy", "joblib", "self"}
+_MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "type"}
+
+
+def _last_name(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+class Code:
+    """A statement, or the heading of one."""
+
+    def __init__(self, text: str) -> None:
+        self._data = text.encode(errors="replace")
+        self._tree: ast.AST = ast.Module([], [])
+        for whole in (text, f"{text}\n pass"):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    self._tree = ast.parse(whole)
+                break
+            except (SyntaxError, ValueError, RecursionError):
+                continue
+
+    def _offset(self, line: int | None, column: int | None) -> int:
+        return sum(map(len, self._data.splitlines(keepends=True)[: (line or 1) - 1])) + (column or 0)
+
+    def _span(self, node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def _text(self, node: ast.expr) -> str:
+        return self._data[slice(*self._span(node))].decode()
+
+    def _replaced(self, span: tuple[int, int], text: str) -> str:
+        return self._data[: span[0]].decode() + text + self._data[span[1] :].decode()
+
+    def _calls(self, *names: str) -> list[ast.Call]:
+        calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
+        return [call for call in calls if _last_name(call.func) in names]
+
+    def _loader(self) -> ast.Call | None:
+        for call in self._calls(*_DEVICE_KEYWORDS):
+            if not isinstance(call.func, ast.Attribute) or _last_name(call.func.value) not in _NOT_TORCH:
+                return call
+        return None
+
+    def _assignment(self) -> tuple[ast.stmt, ast.expr, ast.expr] | None:
+        """The statement, its one target and its value."""
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Assign) and len(node.targets) == 1:
+                return node, node.targets[0], node.value
+            if isinstance(node, ast.AnnAssign) and node.value:
+                return node, node.target, node.value
+        return None
+
+    def target(self) -> str | None:
+        """What it assigns to."""
+        found = self._assignment()
+        return self._text(found[1]) if found else None
+
+    def filled_model(self) -> str | None:
+        """What it calls `load_state_dict` on."""
+        for call in self._calls("load_state_dict"):
+            if isinstance(call.func, ast.Attribute) and not isinstance(call.func.value, ast.Call):
+                return self._text(call.func.value)
+        return None
+
+    def without_moves(self) -> str | None:
+        """With its one `.to(device)` or `.cuda()` left out."""
+        calls = self._calls("to", "cuda")
+        if len(calls) != 1 or not isinstance(calls[0].func, ast.Attribute):
+            return None
+        arguments = [*calls[0].args, *(word for word in calls[0].keywords if word.arg != "non_blocking")]
+        return None if len(arguments) > 1 else self._replaced(self._span(calls[0]), self._text(calls[0].func.value))
+
+    def loading_to(self, device: str) -> str | None:
+        """With its loader told to put the tensors on `device`."""
+        call = self._loader()
+        if call is None or not (call.args or call.keywords):
+            return None
+        name, value = _last_name(call.func), json.dumps(device)
+        keyword, position = _DEVICE_KEYWORDS[name], 2 if name == "safe_open" else 1
+        given = [word.value for word in call.keywords if word.arg == keyword] + call.args[position : position + 1]
+        if given:
+            is_so_already = isinstance(given[0], ast.Constant) and given[0].value == device
+            return None if is_so_already else self._replaced(self._span(given[0]), value)
+        if any(word.arg is None for word in call.keywords):
+            return None
+        arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+        end = max(self._span(argument)[1] for argument in arguments)
+        return self._replaced((end, end), f", {keyword}={value}")
+
+    def with_parameter_outermost(self) -> str | None:
+        """`nn.Parameter(t).to(device)` as `nn.Parameter(t.to(device))`."""
+        found = self._assignment()
+        if found is None:
+            return None
+        inner = found[2]
+        while isinstance(inner, ast.Call) and isinstance(inner.func, ast.Attribute) and inner.func.attr in _MOVES:
+            inner = inner.func.value
+        if inner is found[2] or not isinstance(inner, ast.Call) or _last_name(inner.func) != "Parameter":
+            return None
+        if not inner.args:
+            return None
+        data, (start, end), whole_end = inner.args[0], self._span(inner), self._span(found[2])[1]
+        moves, (data_start, data_end) = self._data[end:whole_end].decode(), self._span(data)
+        needs_no_brackets = isinstance(data, (ast.Call, ast.Name, ast.Attribute, ast.Subscript))
+        moved = (self._text(data) if needs_no_brackets else f"({self._text(data)})") + moves
+        before, after = self._data[start:data_start].decode(), self._data[data_end:end].decode()
+        return self._replaced((start, whole_end), before + moved + after)
+
+    def wrapped_in(self, wrapper: str) -> str | None:
+        """With the value that it assigns passed through `wrapper`."""
+        found = self._assignment()
+        if found is None or isinstance(found[1], ast.Tuple):
+            return None
+        return self._replaced(self._span(found[2]), f"{wrapper}({self._text(found[2])})")
+
+    def as_buffer(self) -> str | None:
+        found = self._assignment()
+        if found is None or not isinstance(target := found[1], ast.Attribute):
+            return None
+        call = f"{self._text(target.value)}.register_buffer({json.dumps(target.attr)}, {self._text(found[2])})"
+        return self._replaced(self._span(found[0]), call)
