@@ -1,8 +1,6 @@
 """Loads that are spread over two devices: the twin's, and under the `gpu` marker CUDA's."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,12 +28,6 @@ def tied(tmp_path_factory):
     state = {f"module.{name}": tensor for name, tensor in Tied().state_dict().items()}
     whole = {"state_dict": state, "mean": torch.ones(2), "rng_state": torch.get_rng_state()}
     return files.save(whole, tmp_path_factory.mktemp("tied") / "tied.pth", "cuda:7")
-
-
-def in_a_child(code, *arguments):
-    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def assert_as_predicted(measured, predicted):
@@ -101,7 +93,7 @@ print(json.dumps({
 
 
 def test_the_loader_follows_a_map_in_each_of_accelerates_forms(tied, pair):
-    found = in_a_child(EVERY_FORM, tied, language_models.__file__, *pair)
+    found = json.loads(files.python(EVERY_FORM, tied, language_models.__file__, *pair))
     assert found["whole"] == found["selected"] == found["model"]
     assert found["whole"]["head.weight"] == found["whole"]["layers.1.mlp.weight"] == pair[0]
     assert found["whole"]["layers.10.mlp.weight"] == pair[1]
@@ -148,5 +140,4 @@ def test_a_plan_starts_only_the_gpus_that_it_names(emulated, monkeypatch, tied):
     result = ckptscope.compare(tied, device="cuda:2,cuda:1", strategy=["mmap", "stream"])
     assert [run.used_gpus for run in result.runs] == [("cuda:1", "cuda:2")] * 2
     assert result.plan.device_map["embed"] == "cuda:2"
-    assert all(usage.driver for usage in result.runs[0].steps[-1].devices.values())
     assert emulated() == {"cuda:1", "cuda:2"}

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,6 +127,20 @@ def test_each_device_keeps_its_own_peaks_and_the_totals_are_their_sums():
     assert run.samples[-1].devices["cuda:0"].reserved == 32
 
 
+def test_the_driver_is_asked_about_each_device(monkeypatch):
+    monkeypatch.setattr(
+        "ckptscope.loading.recording.DriverWatch",
+        lambda uuids, pid: SimpleNamespace(used=lambda: {"a": 100, "b": 20}[uuids[0]]),
+    )
+    recording = Recording(Run("a", "A", "running"))
+    recording.start(os.getpid())
+    recording.watch_driver(["b", "a"], ["cuda:0", "cuda:1"])
+    recording.note_devices(dict.fromkeys(["cuda:0", "cuda:1"], messages.DeviceMemory(0, 0)))
+    recording.sample(ask_driver=True)
+    assert [usage.driver for usage in recording.samples[-1].devices.values()] == [20, 100]
+    assert recording.samples[-1].driver == 120
+
+
 def test_a_measured_run_names_its_device(tmp_path, accelerator):
     path = files.save({"w": torch.ones(MIB)}, tmp_path / "w.pth")
     (run,) = files.run_json("compare", path, "--device", accelerator, "--strategy", "move-then-map")["runs"]
@@ -152,13 +167,17 @@ def predicted(tmp_path):
 
 def test_a_prediction_has_figures_by_device(predicted):
     runs = {run.strategy: run for run in predicted.runs}
+
+    def holding(mib):
+        return DevicePeaks(mib * MIB, mib * MIB, mib * MIB, device_to_host_bytes=0, free_bytes=1 << 30, fits=True)
+
     assert runs["as-saved"].devices == {
-        "cuda:0": DevicePeaks(12 * MIB, 12 * MIB),
-        "cuda:1": DevicePeaks(16 * MIB, 16 * MIB),
-        "cuda:2": DevicePeaks(0, 0),
+        "cuda:0": replace(holding(12), device_to_host_bytes=12 * MIB),
+        "cuda:1": replace(holding(16), device_to_host_bytes=16 * MIB),
+        "cuda:2": holding(0),
     }
     assert runs["as-saved"].peak_device_bytes == 28 * MIB
-    assert runs["move-then-map"].devices == {"cuda:2": DevicePeaks(56 * MIB, 56 * MIB)}
+    assert runs["move-then-map"].devices == {"cuda:2": holding(56)}
 
 
 def test_a_comparisons_json_is_the_comparison_encoded(predicted):
