@@ -198,6 +198,11 @@ def test_each_piece_of_advice_holds_when_it_is_taken(tied):
     assert spilled.advice[0].startswith("Not all of it fits, so the plan leaves 10.0 MiB on the host")
 
 
+def test_no_cast_is_advised_for_weights_that_are_small_already(tied):
+    advice = ckptscope.predict(tied, device="cuda:0", gpu_memory="22MiB", dtype="fp16").advice
+    assert advice[0].startswith("The weights are already in a small dtype")
+
+
 def test_no_more_gpus_are_advised_for_a_block_that_none_holds(tied):
     assert "More GPUs of 8.0 MiB would not do" in ckptscope.predict(tied, device=TWO, gpu_memory="8MiB").verdict
 

@@ -12,6 +12,8 @@ from ckptscope.model.devices import kind_of
 ON_TOP = "Activations and caches come on top of the weights."
 _HALF = "bfloat16"
 _MOST_GPUS = 64
+# A quantized model has a few floats too, which are its scales.
+_WORTH_CASTING = 0.85
 
 
 def _weight(spread: Spread) -> int:
@@ -38,8 +40,8 @@ def _with_more_gpus(spreader: Spreader, sizes: Mapping[str, int], dtype: str, we
 
 def _of_a_smaller_dtype(spreader: Spreader, sizes: Mapping[str, int], weight: int) -> str:
     halved = spreader.spread(list(sizes), sizes, _HALF)
-    if _weight(halved) >= weight:
-        return ""
+    if _weight(halved) > _WORTH_CASTING * weight:
+        return "The weights are already in a small dtype; only quantizing would shrink them further."
     takes = f"In {_HALF} the weights take {format_bytes(_weight(halved))}"
     if not halved.spills:
         return f"{takes}, and would fit (--dtype {_HALF})."
@@ -81,4 +83,4 @@ def what_would_fit(spreader: Spreader, sizes: Mapping[str, int], dtype: str, *, 
             advice.append(f"Or leave {_on_the_host(spread)}, with --device {gpu},cpu.")
     if may_spill:
         advice.insert(0, f"Not all of it fits, so the plan leaves {_on_the_host(spread)}.")
-    return (*filter(None, advice), ON_TOP)
+    return (*advice, ON_TOP)

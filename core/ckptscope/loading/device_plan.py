@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from ckptscope.loading.blocks import Cutter
-from ckptscope.loading.model_tensors import stand_in_tensors
+from ckptscope.loading.model_tensors import stand_in_tensors, with_tied_head
 from ckptscope.loading.results import DevicePlan
 from ckptscope.loading.spreading import Spreader, by_shortest_keys
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor, dotted
 from ckptscope.model.device_maps import key_over
+from ckptscope.model.pretrained import described_model
 from ckptscope.worker.messages import BuiltModel, ModelTensor
 
 
@@ -25,7 +26,10 @@ class ModelLayout:
         built: BuiltModel | None,
         model_name: Callable[[str], str],
     ) -> None:
-        self._checkpoint, self._weights, self._built = checkpoint, weights, built
+        self._checkpoint, self._weights = checkpoint, weights
+        # A config's model is built unquantized, so then only the file has the true sizes.
+        pretrained = built and built.spec and built.spec.pretrained
+        self._built = None if pretrained and pretrained.quantization else built
         self.model_name = model_name
 
     @functools.cached_property
@@ -35,7 +39,9 @@ class ModelLayout:
     @functools.cached_property
     def tensors(self) -> tuple[ModelTensor, ...]:
         """In the order in which a load gives them memory."""
-        return self._built.memory.tensors if self._built else stand_in_tensors(self._as_the_model_names_them)
+        if self._built:
+            return self._built.memory.tensors
+        return with_tied_head(stand_in_tensors(self._as_the_model_names_them), described_model(self._checkpoint))
 
     def _order(self) -> list[str]:
         """The names as the model defines them. Empty where the file has lost that order by sorting them."""
@@ -55,7 +61,7 @@ class ModelLayout:
         spread = self.spreader.spread(gpus, sizes, dtype)
         device_map, in_file = spread.device_map, {}
         for name, _ in self._weights:
-            key = key_over(self.model_name(name), device_map)
-            in_file[name] = "cpu" if key is None else device_map[key]
+            if (key := key_over(self.model_name(name), device_map)) is not None:
+                in_file[name] = device_map[key]
         file_map = {dotted(part, key): device for key, device in by_shortest_keys(in_file).items()}
         return DevicePlan(device_map=device_map, file_map=file_map, shares=spread.shares)

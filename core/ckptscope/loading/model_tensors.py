@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.dtypes import is_floating
 from ckptscope.model.tensors import Tensor
 from ckptscope.worker.messages import ModelTensor
+
+_HAS_LM_HEAD = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|proj_out)\.weight$")
+_WORD_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|shared|embed_in|embeddings)\.weight$")
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -50,3 +56,12 @@ def stand_in_tensors(weights: Iterable[NamedTensor]) -> tuple[ModelTensor, ...]:
         )
         for group in tied.values()
     )
+
+
+def with_tied_head(tensors: tuple[ModelTensor, ...], architecture: str) -> tuple[ModelTensor, ...]:
+    """Adds the name that `save_pretrained` leaves out of a language model whose head is tied to its embedding."""
+    if not _HAS_LM_HEAD.search(architecture) or any(_HEAD.search(name) for each in tensors for name in each.names):
+        return tensors
+    embeddings = [each for each in tensors if _WORD_EMBEDDING.search(each.names[0])]
+    tied = max(embeddings, key=lambda each: each.nbytes, default=None)
+    return tuple(replace(each, names=(*each.names, "lm_head.weight")) if each is tied else each for each in tensors)

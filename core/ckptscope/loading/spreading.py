@@ -14,6 +14,8 @@ from ckptscope.worker.messages import ModelTensor
 
 # Halvings in the search for the least share of each GPU that will do.
 _ROUNDS = 24
+# Looking for gaps takes time by the square of the blocks, and with more than this, little is left between them.
+_MOST_FOR_GAPS = 500
 
 
 class Spread(NamedTuple):
@@ -60,9 +62,10 @@ class _Packer:
     def _how_many(self, gpu: str, blocks: list[Block], most_bytes: float) -> int:
         """Of the first blocks, the most that stay within `most_bytes` and fit."""
         count = bisect.bisect_right(list(itertools.accumulate(self.weight([block]) for block in blocks)), most_bytes)
-        while count and not self._fits(gpu, blocks[:count]):
-            count -= 1
-        return count
+        if self._fits(gpu, blocks[:count]):
+            return count
+        # The search ends on a count that it has seen to fit, even where one block more would take less.
+        return bisect.bisect_left(range(1, count), True, key=lambda fewer: not self._fits(gpu, blocks[:fewer]))
 
     def _in_turn(self, blocks: list[Block], share: float) -> dict[str, list[Block]]:
         """Fills each GPU up to this `share` of its size. Those of unknown size count as able to hold it all."""
@@ -98,7 +101,7 @@ class _Packer:
         found = self._in_turn(holdable, 1.0)
         if not found["cpu"]:
             found = self._evenly(holdable, found)
-        elif self.weight(holdable) <= sum(filter(None, self._rooms.values())):
+        elif len(holdable) <= _MOST_FOR_GAPS and self.weight(holdable) <= sum(filter(None, self._rooms.values())):
             # An extra hop between GPUs costs less than a block on the host.
             found = self._into_gaps(found, found["cpu"]) or self._into_gaps({}, holdable) or found
         device_of = {block: gpu for gpu in self._rooms for block in found[gpu]}
