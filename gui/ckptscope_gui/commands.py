@@ -342,6 +342,12 @@ _CHECK = _Menu(
         ),
         _Command("verify", "&Verify the Data", handlers.verify, enabled=_has_file),
         _Command("choose_model", "Check Against My &Model…", handlers.choose_model, "Ctrl+M", enabled=_has_file),
+        _Command(
+            "check_config",
+            "Check Against config.&json",
+            handlers.check_config,
+            enabled=_when(lambda space: space.document.file.described_model),
+        ),
         _Command("against", "Check Keys Against a &File…", handlers.check_against, enabled=_has_file),
         _Command(
             "cpu_only",

@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QApplication
 from ckptscope.base.errors import Cancelled, CkptscopeError, Disconnected
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.loading.results import LoadOptions
+from ckptscope.model.model_spec import is_auto
 from ckptscope.service import requests
 from ckptscope.storage import sources
 from ckptscope_gui.caller import Caller
@@ -149,6 +150,8 @@ class Document(Caller):
 
     def set_options(self, options: LoadOptions) -> None:
         changes_keys = (options.model, options.select) != (self.options.model, self.options.select)
+        # Trust decides whether a config's own code builds the model.
+        changes_keys = changes_keys or (is_auto(options.model) and options.trust != self.options.trust)
         self.options = self.connection.habits.options = options
         self.options_changed.emit()
         if changes_keys:
@@ -161,7 +164,8 @@ class Document(Caller):
         self.checks = checks or self.checks
         self._set_report(None)
         model = None if self.checks.against else self.options.model
-        self.checked = replace(self.checks, model=model, select=self.options.select, python=self.connection.python)
+        select, python, trust = self.options.select, self.connection.python, self.options.trust
+        self.checked = replace(self.checks, model=model, select=select, python=python, trust=trust)
         request = requests.Check(self.file.handle, self.checked)
         self.ask("check", request, self._set_report, label="Checking", on_error=self._check_failed)
 

@@ -9,6 +9,7 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QScrollArea, QStackedWidget, QWidget
 
 from ckptscope.findings.model import Finding
+from ckptscope.model.model_spec import is_auto
 from ckptscope.model.repairs import Fix
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.document import Document
@@ -97,7 +98,8 @@ class FindingsTab(QWidget):
         report, checks = self._document.report, self._document.checked
         scope = "The index and every byte were read" if checks.verify else "Only the index was read"
         if against := checks.against or checks.model:
-            scope += f", and the keys were compared with {against}"
+            named = "the model of config.json" if is_auto(checks.model) else against
+            scope += f", and the keys were compared with {named}"
         self._scope.setText(f"{scope}." if report else "")
         self._empty.reason.setText(report.verdict if report else "Checking…")
         self._pages.setCurrentWidget(self.scroll_area if self._findings else self._empty)

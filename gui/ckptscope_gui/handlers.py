@@ -175,6 +175,18 @@ def choose_model(desk: Desk) -> None:
     ModelDialog(desk, desk.workspace.document).open()
 
 
+def check_config(desk: Desk) -> None:
+    """Makes the folder's own model the one for checks and for loads."""
+    from ckptscope.model.model_spec import AUTO
+
+    document = desk.workspace.document
+    desk.workspace.show_page("Findings")
+    if document.options.model == AUTO:
+        document.check(replace(document.checks, against=None))
+    else:
+        document.set_options(replace(document.options, model=AUTO))
+
+
 def check_against(desk: Desk) -> None:
     space, document = desk.workspace, desk.workspace.document
 

@@ -28,7 +28,8 @@ class VerdictBanner(Strip):
         self.copy_line = CopyButton(theme, "Copy the map_location line")
         self.copy_line.setFont(code_font(self))
         self.action = button("", self._act)
-        layout = row(self.icon, self.text, self.cause, self.copy_line, self.action, grow=self.cause)
+        self.offer = button("Check Against config.json", actions["check_config"].trigger)
+        layout = row(self.icon, self.text, self.cause, self.copy_line, self.offer, self.action, grow=self.cause)
         layout.setContentsMargins(8, 2, 3, 2)
         layout.setSpacing(8)
         self.setLayout(layout)
@@ -48,6 +49,7 @@ class VerdictBanner(Strip):
         else:  # From an older server.
             self._say(_tone(report), "", report.verdict)
         self._show_line()
+        self._show_offer()
         self._show_action()
 
     def _say(self, tone: Tone, headline: str, cause: str) -> None:
@@ -65,6 +67,13 @@ class VerdictBanner(Strip):
             # The path would not fit, and the argument is what the user lacks.
             argument = line[line.rindex("map_location=") :].removesuffix(")")
             self.copy_line.offer(line, argument, tip=f"Copy this line:\n{line}")
+
+    def _show_offer(self) -> None:
+        """A folder's own model is not built unasked, since that takes seconds and needs transformers."""
+        document = self._document
+        model = document.file.described_model
+        self.offer.setVisible(bool(model and document.report and not document.checked.model))
+        self.offer.setToolTip(plain_tip(f"Build {model} with transformers, and see whether these weights fit it."))
 
     def _show_action(self) -> None:
         report = self._document.report

@@ -21,6 +21,7 @@ from ckptscope.model.contents.places import named_devices
 from ckptscope.model.contents.summary import summarise
 from ckptscope.model.contents.tree import Order, RowPath, Tree
 from ckptscope.model.contents.weights import find_parts, weights_name
+from ckptscope.model.pretrained import described_model
 from ckptscope.model.tensors import Tensor
 from ckptscope.service import requests
 from ckptscope.service.disk_watch import DiskWatch
@@ -100,6 +101,7 @@ class LocalService:
                 parts=tuple(part.name for part in parts[:50] if part.name and part.role in ("model", "EMA")),
                 view=tree.view(Order(), (), (), _FIRST_ROWS),
                 edits_keys=True,
+                described_model=described_model(checkpoint),
             )
             job.check()
             # Last of all, since nobody can close a handle that they were never given.

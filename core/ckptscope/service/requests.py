@@ -53,6 +53,8 @@ class Opened:
     view: View
     # An older server would ignore edits of keys and the choice of a format, and save without them.
     edits_keys: bool = False
+    # The model that a config.json beside it describes, if there is one.
+    described_model: str = ""
 
 
 @dataclass(frozen=True)

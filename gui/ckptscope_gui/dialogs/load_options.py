@@ -9,14 +9,15 @@ from PySide6.QtWidgets import QCheckBox, QComboBox, QLineEdit, QSpinBox, QWidget
 from ckptscope.base.text import parse_size
 from ckptscope.loading.results import LoadOptions
 from ckptscope.loading.steps import MAP_STYLES
-from ckptscope.model.model_spec import parse_spec
+from ckptscope.model.model_spec import AUTO, is_auto, parse_spec
 from ckptscope_gui.dialogs.base import FormDialog, confirm
 from ckptscope_gui.dialogs.files import choose_existing
 from ckptscope_gui.document import Document
 from ckptscope_gui.widgets import button, row
 
 _TRUST = (
-    "A checkpoint can run any code on the machine when it is loaded with weights_only=False. "
+    "A checkpoint can run any code on the machine when it is loaded with weights_only=False, and so can "
+    "a config.json that names code of its own. "
     "Trust this one only if you know who made it."
 )
 
@@ -28,7 +29,11 @@ class ModelDialog(FormDialog):
         self.model = QLineEdit(options.model or "", placeholderText="net.py:Net(3) or package.module:build")
         self.model.setAccessibleName("Model")
         hint = "Your class or function, which is imported and called in a worker."
-        self.add("Model", row(self.model, button("Browse…", self._browse)), hint)
+        self.use_config = button("Use config.json", lambda: self.model.setText(AUTO))
+        if file.described_model:
+            hint = f"Your class or function; or {AUTO}, for the {file.described_model} of config.json."
+        self.add("Model", row(self.model, self.use_config, button("Browse…", self._browse)), hint)
+        self.use_config.setVisible(bool(file.described_model))
         self.weights = QComboBox(editable=True)
         self.weights.addItems(["", *file.parts])
         self._found = file.weights
@@ -56,7 +61,7 @@ class ModelDialog(FormDialog):
         )
 
     def commit(self) -> None:
-        if (spec := self.model.text().strip()) and not self._document.connection.host:
+        if (spec := self.model.text().strip()) and not is_auto(spec) and not self._document.connection.host:
             parse_spec(spec)
         self._document.set_options(self.choices())
 
