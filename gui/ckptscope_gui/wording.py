@@ -36,6 +36,7 @@ _CONTROLS = {
     "choose one with --python, or in Edit > Settings": "choose one in Edit > Settings",
     "(--python, or Edit > Settings)": "(Edit > Settings)",
     "make one with `ckptscope compare --json`": "save one as JSON from the Load menu",
+    "the config's model (--model auto)": "the config's model (Check > Check Against config.json)",
     "--model auto reads": "The model auto reads",
     "Use --model auto on the base": "Use the model auto on the base",
     "`ckptscope doctor` says why": "Help > Check This Machine says why",

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import ckptscope
-from ckptscope.strategies import all_strategies
+from ckptscope.loading.catalogue import general_strategies
 from support import files
 
 pytestmark = pytest.mark.gpu
@@ -77,7 +77,7 @@ def test_without_nvml_free_memory_is_unknown(emulated, monkeypatch):
 
 def test_no_strategy_starts_a_gpu_but_its_target(emulated, from_gpu):
     result = ckptscope.compare(from_gpu, device="cuda:1")
-    assert {run.strategy for run in result.runs if run.status == "done"} == set(all_strategies()) - {"as-saved"}
+    assert {run.strategy for run in result.runs if run.status == "done"} == set(general_strategies()) - {"as-saved"}
     assert "would use cuda:0" in result.skipped["as-saved"]
     assert result.same_weights
     assert emulated() == {"cuda:1"}
@@ -159,6 +159,6 @@ def test_the_doctor_finds_the_predictions_true(cuda):
     assert found.measured_on == cuda
     assert found.devices[1].free > 0
     assert found.problems == ()
-    assert {each.strategy for each in found.measurements} == set(all_strategies())
+    assert {each.strategy for each in found.measurements} == set(general_strategies())
     for each in found.measurements:
         assert each.measured.device_bytes == pytest.approx(each.predicted.device_bytes, abs=files.MIB)

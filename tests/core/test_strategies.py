@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 
 import ckptscope
 from ckptscope.loading import reports
+from ckptscope.loading.catalogue import general_strategies
 from ckptscope.loading.compare import compare
 from ckptscope.loading.plan import LoadPlan
 from ckptscope.loading.predict import predict
 from ckptscope.loading.results import DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.steps import MAP_STYLES
-from ckptscope.strategies import all_strategies
 from support import files, systems, troubles
 
 W = 64 * files.MIB
@@ -150,7 +150,7 @@ def test_assign_splits_ties_and_leaves_buffers_on_meta(own_model):
     assert (result.recommended, result.same_weights) == ("stream", True)
 
 
-@pytest.mark.parametrize("name", all_strategies())
+@pytest.mark.parametrize("name", general_strategies())
 def test_copied_code_runs_as_it_is(own_model, name):
     with ckptscope.open(own_model[0]) as checkpoint:
         plan = LoadPlan(checkpoint, LoadOptions(model=own_model[1]))

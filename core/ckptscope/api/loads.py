@@ -35,11 +35,20 @@ from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope.loading.verdict import judged
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.devices import gpus_of, is_several, parse_targets
+from ckptscope.model.model_spec import AUTO
+from ckptscope.model.pretrained import described_model
 
 Strategies = str | Iterable[str]
 
 
+def _with_implied_model(checkpoint: Checkpoint, options: LoadOptions) -> LoadOptions:
+    """from_pretrained takes a plan only by the names of the config's model, so asking for both asks for that."""
+    is_implied = not options.model and "from-pretrained" in options.strategies and is_several(options.device)
+    return replace(options, model=AUTO) if is_implied and described_model(checkpoint) else options
+
+
 def run_predict(checkpoint: Checkpoint, options: LoadOptions, machines: Machines, job: Job) -> Comparison:
+    options = _with_implied_model(checkpoint, options)
     check_selection(checkpoint, options.select)
     return predicting.predict(checkpoint, options, lambda: machines.get(options.python, job), job)
 
@@ -84,7 +93,7 @@ def run_compare(
     checkpoint: Checkpoint, options: LoadOptions, machines: Machines, job: Job, *, skip_unfit: bool = False
 ) -> Comparison:
     """Looks for the device, emits a `Forecast`, and measures. If every strategy is skipped, gives the prediction."""
-    options = replace(options, device=parse_targets(options.device))
+    options = _with_implied_model(checkpoint, replace(options, device=parse_targets(options.device)))
     present = {gpu: _find_gpu(gpu, machines.get(options.python, job)) for gpu in gpus_of(options.device)}
     hardware = describe_hardware(*present.values())
     options = _within_what_is_free(options, present)
@@ -157,6 +166,7 @@ def compare(
         dtype: Cast the model to this: a name or a `torch.dtype`.
         strategy: A strategy's name, or several; `strategies` is the same. By default, each that differs.
         model: Your model, named as "net.py:Net(3)". By default it is built from the file's names and shapes.
+            "auto" is the model of the folder's config.json, built by transformers.
         script: Your own loading script, or several. Each really runs, once, with `path` and `device` defined, and
             gets a row after the strategies, with its `findings` and `output`. It is never the one recommended.
         select: The subtree that holds the weights.
@@ -213,6 +223,7 @@ def predict(
     dtype: object = None,
     model: str | None = None,
     select: str | None = None,
+    trust: bool = False,
     python: Path | None = None,
     alone: bool = False,
     progress: OnProgress | None = None,
@@ -223,6 +234,7 @@ def predict(
     Args:
         path: A file, a folder of shards, a URL, or an open checkpoint.
         gpu_memory: Each GPU's size, in bytes or as "24GiB,16GiB"; or one size for all. By default, what is free here.
+        trust: Let model="auto" run the code that the config names.
         device, dtype, strategy, model, select, python, alone: As for `compare`.
 
     Returns:
@@ -239,6 +251,7 @@ def predict(
         select=select,
         gpu_sizes=parse_gpu_sizes(gpu_memory, device),
         dtype=optional_text(dtype),
+        trust=trust,
         python=optional_path(python),
     )
     job = new_job(progress, cancel)

@@ -12,6 +12,11 @@ def all_strategies() -> dict[str, ModuleType]:
     return {module.NAME: module for module in discovery.modules("ckptscope.strategies")}
 
 
+def general_strategies() -> dict[str, ModuleType]:
+    """Those that concern any file. One that `NEEDS_CONFIG` goes unmentioned where there is no config.json."""
+    return {name: module for name, module in all_strategies().items() if not getattr(module, "NEEDS_CONFIG", False)}
+
+
 def strategy(name: str) -> ModuleType:
     known = all_strategies()
     if name not in known:

@@ -22,7 +22,7 @@ def as_picked(checkpoint: Checkpoint, chosen: str | None) -> list[SavedState]:
     ]
 
 
-def _misfit(fit: Fit) -> str:
+def _faults(fit: Fit) -> str:
     faults = []
     if fit.missing:
         faults.append(f"it has nothing for {listed(fit.missing)}")
@@ -30,11 +30,25 @@ def _misfit(fit: Fit) -> str:
         faults.append(f"the model has no place for {listed(fit.surplus)}")
     if fit.misshapen:
         faults.append(f"there is a size mismatch for {listed(fit.misshapen)}")
-    return f"The file does not fit the model: {'; '.join(faults) or 'the model refuses it'}."
+    return "; ".join(faults) or "the model refuses it"
+
+
+def _only_from_pretrained(built: BuiltModel) -> str:
+    pretrained, converted = built.spec and built.spec.pretrained, built.pretrained_fit
+    if pretrained and pretrained.quantization:
+        return f"The weights are quantized by {pretrained.quantization}, and only from_pretrained builds such layers."
+    if converted and converted.fused:
+        return f"Only from_pretrained converts the file's tensors into {listed(list(converted.fused), 1)}."
+    if converted and built.fit.as_saved.raised and not built.fit.is_cured:
+        return f"load_state_dict would refuse the file: {_faults(built.fit)}."
+    return ""
 
 
 class ModelMatch:
-    """`wrapper` comes off each key; then come `drops` and `renames`. `misfit` says why no such lines would do."""
+    """`wrapper` comes off each key; then come `drops` and `renames`. `misfit` says why no such lines would do.
+
+    `only_from_pretrained` says the same for a config's model, which has that other way to load.
+    """
 
     def __init__(self, built: BuiltModel | None, keys: list[str]) -> None:
         self._built, self._keys = built, keys
@@ -43,16 +57,18 @@ class ModelMatch:
         self.renames: tuple[Rename, ...] = ()
         self.missing: tuple[str, ...] = ()
         self.misfit = ""
+        self.only_from_pretrained = ""
         self.lacks_optional_keys = False
         if built is None:
             return
         fit = built.fit
         self.drops, self.renames, self.missing = fit.drops, fit.renames, fit.missing
         self.lacks_optional_keys = bool(fit.optional)
-        if fit.as_saved.raised and not fit.is_cured:
+        self.only_from_pretrained = _only_from_pretrained(built)
+        if fit.as_saved.raised and not fit.is_cured and not self.only_from_pretrained:
             advice = "Load it with from_pretrained, if that is how it was saved; checking it against the model"
             advice = advice if built.wanted.has_own_loader else "Checking it against the model"
-            self.misfit = f"{_misfit(fit)} {advice} says more."
+            self.misfit = f"The file does not fit the model: {_faults(fit)}. {advice} says more."
         if (prefix := fit.stripped_prefix) and all(key.startswith(prefix) for key in keys) and not fit.drops:
             self.wrapper, self.renames = prefix, fit.renames[1:]
 
@@ -72,6 +88,8 @@ class ModelMatch:
         return ""
 
     def notes(self) -> list[str]:
+        if self.only_from_pretrained:
+            return []
         if self.misfit:
             return [self.misfit]
         notes = []

@@ -6,13 +6,14 @@ from ckptscope.base.errors import Cancelled, CkptscopeError, OutOfResource, Usag
 from ckptscope.base.jobs import Job
 from ckptscope.base.text import counted
 from ckptscope.loading.candidate import Candidate as Candidate
-from ckptscope.loading.catalogue import all_strategies, strategy
+from ckptscope.loading.catalogue import all_strategies, general_strategies, strategy
 from ckptscope.loading.device_plan import ModelLayout
 from ckptscope.loading.fit import given_sizes
 from ckptscope.loading.libraries import choose_library, why_out_of_reach
 from ckptscope.loading.model_match import ModelMatch, as_picked
 from ckptscope.loading.model_tensors import stand_in_tensors
 from ckptscope.loading.picking import pick_lines
+from ckptscope.loading.pretrained_load import PretrainedLoad
 from ckptscope.loading.results import DevicePlan, LoadOptions, Run, Status
 from ckptscope.loading.snippet import write_snippet
 from ckptscope.loading.steps import CKPTSCOPE, MAP_STYLES, Effect, Library, NotApplicable, Setting, Step, imports_of
@@ -31,7 +32,7 @@ from ckptscope.model.contents.weights import (
 from ckptscope.model.devices import gpus_of, is_several, parse_targets
 from ckptscope.model.dtypes import is_floating, parse_cast_target
 from ckptscope.model.integrity import require_whole
-from ckptscope.model.model_spec import parse_spec
+from ckptscope.model.model_spec import spec_for
 from ckptscope.worker.messages import BuiltModel
 
 # Of strategies that come to the same thing, this one's name is the most familiar.
@@ -50,7 +51,7 @@ class LoadPlan:
         device, gpu_sizes = parse_targets(options.device), given_sizes(options)
         dtype = parse_cast_target(options.dtype) if options.dtype else ""
         self.checkpoint, self.options = checkpoint, options
-        self.model = parse_spec(options.model) if options.model else None
+        self.model = spec_for(options.model, checkpoint, trust=options.trust, dtype=dtype) if options.model else None
         require_whole(checkpoint)
         loader, no_loader = choose_library(checkpoint, trust=options.trust)
         if loader == "jit" and (dtype or is_several(device)):
@@ -59,6 +60,8 @@ class LoadPlan:
             )
         self._why_not_built = ""
         self.built = None if loader == "jit" else self._inspect_model(job or Job())
+        if self.built and self.built.spec:
+            self.model = self.built.spec
         name = self._weights_name(loader)
         selection = select(checkpoint, name, enter_models=False)
         tensors = selection.tensors()
@@ -81,6 +84,7 @@ class LoadPlan:
         self.device_plan: DevicePlan | None = None
         if is_several(device):
             self.device_plan = self.layout.plan(gpus_of(device), gpu_sizes, dtype=dtype, part=name)
+        self.pretrained = PretrainedLoad(checkpoint, options, self.built, self.weights, part=name, dtype=dtype)
         self.setting = Setting(
             path=checkpoint.opened_as,
             shards=tuple(checkpoint.files) if is_sharded else (),
@@ -102,6 +106,8 @@ class LoadPlan:
             dtype=dtype,
             device_map=self.device_plan.device_map if self.device_plan else {},
             casts_weights=bool(dtype) and any(is_floating(w.dtype) and w.dtype != dtype for w in self.weights),
+            pretrained=self.pretrained.pretrained,
+            no_pretrained=self.pretrained.obstacle,
         )
         self.skipped: dict[str, str] = {}
         self.candidates = [self.candidate(chosen) for chosen in options.strategies] or self._distinct()
@@ -129,7 +135,8 @@ class LoadPlan:
         try:
             return inspect_model(self.model, states, self.options.python, job)
         except CkptscopeError as error:
-            if isinstance(error, (Cancelled, OutOfResource)):
+            # A config's model has no call until a worker has found its class.
+            if isinstance(error, (Cancelled, OutOfResource)) or self.model.pretrained:
                 raise
             self._why_not_built = str(error)
         return None
@@ -138,9 +145,12 @@ class LoadPlan:
         """The strategy called `name`, as it applies to this file."""
         module = strategy(name)
         try:
-            return Candidate(name, module.TITLE, module.steps(self.setting), "")
+            found = Candidate(name, module.TITLE, module.steps(self.setting), "")
         except NotApplicable as error:
             return Candidate(name, module.TITLE, [], str(error))
+        if self.match.only_from_pretrained and not found.does("pretrained"):
+            return Candidate(name, module.TITLE, [], self.match.only_from_pretrained)
+        return found
 
     def _signature(self, steps: list[Step]) -> tuple[Effect, ...]:
         """What the steps come to on this target. Moving to the CPU does nothing, and a drop sets no peak."""
@@ -153,13 +163,16 @@ class LoadPlan:
 
     def _distinct(self) -> list[Candidate]:
         """Every strategy that applies and differs from the others. The rest go in `skipped`."""
-        every = [self.candidate(name) for name in all_strategies() if name not in self.options.without]
+        names = all_strategies() if self.pretrained.has_config else general_strategies()
+        every = [self.candidate(name) for name in names if name not in self.options.without]
         if not every:
             raise UsageError("No strategy is chosen; tick at least one.")
         first: dict[tuple[Effect, ...], str] = {}
         for candidate in sorted(every, key=lambda candidate: candidate.name != _FAMILIAR):
             if candidate.obstacle:
                 self.skipped[candidate.name] = candidate.obstacle
+            elif candidate.does("pretrained") and self.pretrained.why_not_by_default:
+                self.skipped[candidate.name] = self.pretrained.why_not_by_default
             elif (twin := first.setdefault(self._signature(candidate.steps), candidate.name)) != candidate.name:
                 self.skipped[candidate.name] = f"The same as {twin} for this file and target."
         if len(self.skipped) == len(every):
@@ -178,13 +191,16 @@ class LoadPlan:
             return Run(
                 candidate.name, candidate.title, "failed", message=candidate.obstacle, not_in_file=self.match.missing
             )
+        by_transformers = candidate.does("pretrained")
+        stays_mapped = by_transformers and self.setting.device == "cpu" and self.pretrained.adopts_pages
         return Run(
             strategy=candidate.name,
             title=candidate.title,
             status=status,
             code=self.snippet(candidate),
             assigns=candidate.assigns,
-            file_backed=candidate.file_backed,
+            file_backed=candidate.file_backed or stays_mapped,
+            needs_transformers=by_transformers,
             needs_ckptscope=CKPTSCOPE in imports_of(candidate.steps),
             device_map=self.setting.device_map or {"": self.setting.device},
         )
@@ -209,6 +225,8 @@ class LoadPlan:
         elif self._why_not_built:
             notes.append(f"The model could not be examined, so the file's own sizes stand in. {self._why_not_built}")
         notes += self.match.notes()
+        if any(candidate.does("pretrained") for candidate in self.candidates):
+            notes += self.pretrained.notes(self.setting.device)
         if self._left_out:
             notes.append(
                 f"The size of the weights leaves out {counted(self._left_out, 'quantized or special tensor')}."

@@ -116,6 +116,9 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: Sizes, room: Room)
         return plan.new_run(candidate, "failed")
     if plan.match.misfit:
         return plan.new_run(candidate._replace(obstacle=plan.match.misfit), "failed")
+    by_transformers = candidate.does("pretrained")
+    if by_transformers and plan.pretrained.failure:
+        return replace(plan.new_run(candidate, "failed"), message=plan.pretrained.failure)
     if refusal := _too_large_to_map(plan, candidate):
         return replace(plan.new_run(candidate, "failed"), message=refusal, fits=False)
     simulation, gpus = Simulation(sizes, room.free_on), gpus_of(plan.setting.device)
@@ -138,6 +141,7 @@ def _predict_run(plan: LoadPlan, candidate: Candidate, sizes: Sizes, room: Room)
         model_device=simulation.model_on,
         split_ties=sizes.ties if candidate.assigns and plan.setting.loader != "jit" else (),
         left_on_meta=sizes.never_saved if Effect("build", "meta") in candidate.effects else (),
+        not_in_file=plan.pretrained.missing if by_transformers else (),
         steps=tuple(steps),
         samples=tuple(samples),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckptscope.loading.plan import Candidate, LoadPlan
 from ckptscope.loading.steps import CKPTSCOPE, READ_WEIGHTS, START_DEVICE, imports_of
 from ckptscope.model.devices import canonical, gpus_of
+from ckptscope.model.model_spec import is_auto
 from ckptscope.worker.messages import Block, Guard, Measure, Program, Weights
 
 
@@ -22,10 +23,11 @@ def _guard(plan: LoadPlan) -> Guard:
 def measure_request(plan: LoadPlan, candidate: Candidate) -> Measure:
     """All that a worker needs to run `candidate`, of whose strategy it knows nothing."""
     setting = plan.setting
+    folder = setting.pretrained.folder if setting.pretrained else ""
     program = Program(
         # Any step may count on `ckptscope`, which a worker has imported anyway.
         imports=tuple(dict.fromkeys([CKPTSCOPE, *imports_of(candidate.steps)])),
-        variables={"path": setting.path, "shards": setting.shards, **setting.target_variable},
+        variables={"path": setting.path, "shards": setting.shards, "folder": folder, **setting.target_variable},
         steps=tuple(Block(step.name, step.code) for step in (*candidate.steps, READ_WEIGHTS)),
         device_start=Block(START_DEVICE.name, START_DEVICE.code),
     )
@@ -41,6 +43,7 @@ def measure_request(plan: LoadPlan, candidate: Candidate) -> Measure:
         program=program,
         weights=weights,
         model=plan.model,
+        pretrained=setting.pretrained if candidate.does("pretrained") or is_auto(plan.options.model) else None,
         guard=_guard(plan),
         strict=setting.strict,
         devices=gpus_of(setting.device),

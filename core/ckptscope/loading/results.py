@@ -173,6 +173,7 @@ class Run:
     device_map: dict[str, str] = field(default_factory=dict, hash=False)
     # The tensors that a run over several devices left elsewhere than its map says.
     misplaced: tuple[str, ...] = ()
+    needs_transformers: bool = False
     # The rest is only for the user's own code. `last_step` names the line at which it failed or was stopped, and
     # `output` is the end of what it printed.
     script: Script | None = field(default=None, metadata=RARE)
@@ -180,6 +181,13 @@ class Run:
     last_step: str = field(default="", metadata=RARE)
     notes: tuple[str, ...] = field(default=(), metadata=RARE)
     output: str = field(default="", metadata=RARE)
+
+    @property
+    def needs(self) -> str:
+        """The package that does the loading, if that is not torch."""
+        if self.needs_transformers:
+            return "transformers"
+        return "ckptscope" if self.needs_ckptscope else ""
 
     def is_on(self, target: str) -> bool:
         """Whether the model ended on `target`; or, where that lists several devices, as the map says."""

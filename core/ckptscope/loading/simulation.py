@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptscope.loading.allocator import Block, CudaAllocator, Usage, allocator_for
+from ckptscope.loading.pretrained_load import Arrival
 from ckptscope.loading.sizes import Part, Sizes
 from ckptscope.loading.steps import Effect
 from ckptscope.model.devices import is_accelerator, is_several
@@ -17,6 +18,8 @@ from ckptscope.model.tensors import Storage
 # The staging ring of `ckptscope.load`.
 _RING_BYTES = 16 << 20
 _RING_SLOTS = 4
+# The threads on which from_pretrained copies.
+_PRETRAINED_THREADS = 4
 
 
 class _Held(NamedTuple):
@@ -237,6 +240,43 @@ class Simulation:
         self.state_on = self.model_on
         self._note_peaks(staging=staging)
 
+    def _arrive_on_host(self, arrivals: list[Arrival]) -> int:
+        """Returns the most that fusing a tensor holds besides."""
+        adopts = self._sizes.pretrained.adopts_pages
+        for arrival in arrivals:
+            self._model += self._hold("cpu", [arrival.size], mapped=adopts and not (arrival.fused or arrival.made))
+        return max((arrival.size for arrival in arrivals if arrival.fused), default=0)
+
+    def _arrive_on_device(self, place: str, arrivals: list[Arrival]) -> int:
+        """from_pretrained first reserves one block for them all. Returns the most that casts hold on the host."""
+        loaded = [arrival.size for arrival in arrivals if not arrival.made]
+        self._release(self._hold(place, [sum(loaded)]))
+        self._send(place, sum(loaded))
+        held = self._hold(place, [arrival.size for arrival in arrivals])
+        for at, arrival in enumerate(arrivals):
+            if arrival.fused:
+                # Its parts may all have arrived by then. They are stacked, and let go once that is done.
+                held.append(self._hold(place, [arrival.size])[0])
+                self._release([held[at]])
+                held[at] = held.pop()
+        self._model += held
+        return sum(sorted(loaded)[-_PRETRAINED_THREADS:]) if self._sizes.pretrained.casts else 0
+
+    def _from_pretrained(self, effect: Effect) -> None:
+        staging = 0
+        for place, arrivals in self._sizes.arrivals.items():
+            extra = self._arrive_on_device(place, arrivals) if is_accelerator(place) else self._arrive_on_host(arrivals)
+            staging = max(staging, extra)
+        self.model_on = _one_name(self._sizes.arrivals)
+        # Every shard stays open to the end. The pages that the model adopts are read only when they are used.
+        copied = max(0, sum(weight.size for weight in self._sizes.distinct) - self._mapped)
+        self._cost.read += copied
+        if effect.mapped:
+            self._note_peaks(staging=staging, mapped=copied)
+        else:
+            is_adopted = self.model_on == "cpu" and not self._sizes.pretrained.casts
+            self._note_peaks(staging=staging if is_adopted else staging + copied)
+
     def _build(self, place: str) -> None:
         if is_several(place):
             self._place_as_planned()
@@ -263,3 +303,5 @@ class Simulation:
             self._move(effect.place)
         elif effect.action == "stream":
             self._stream()
+        elif effect.action == "pretrained":
+            self._from_pretrained(effect)

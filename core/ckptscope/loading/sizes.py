@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptscope.loading.model_tensors import Module, is_parameter
 from ckptscope.loading.plan import LoadPlan
+from ckptscope.loading.pretrained_load import Arrival
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.contents.weights import ties
@@ -85,6 +86,7 @@ class Sizes:
                 if weight.storage in part_with:
                     part_with[weight.storage].weights.append(weight)
         self.ties = own.ties if own else tuple(map(tuple, ties(plan.weights)))
+        self.pretrained = plan.pretrained
         self.staging_copies = checkpoint.container.device_copies
 
     @functools.cached_property
@@ -102,6 +104,14 @@ class Sizes:
         found: dict[str, list[int]] = {}
         for tensor, size in zip(self._layout.tensors, self.cast, strict=True):
             found.setdefault(self._device_of(tensor.names[0]), []).append(size)
+        return found
+
+    @functools.cached_property
+    def arrivals(self) -> dict[str, list[Arrival]]:
+        """What from_pretrained puts on each device."""
+        found: dict[str, list[Arrival]] = {}
+        for arrival in self.pretrained.arrivals:
+            found.setdefault(self._device_of(arrival.name), []).append(arrival)
         return found
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import os
 from ckptscope.base.shell import ckptscope_command
 from ckptscope.base.text import printable
 from ckptscope.loading.candidate import Candidate
-from ckptscope.loading.steps import Effect, Setting, imports_of
+from ckptscope.loading.steps import TRANSFORMERS, Effect, Setting, imports_of
 from ckptscope.model.model_spec import ModelSpec
 
 _YOUR_MODEL = "# Your model goes here: replace YourModel() with the call that builds it."
@@ -19,6 +19,8 @@ _TO_RUN = "# To pass inputs from device to device: model = accelerate.dispatch_m
 
 def _import_lines(candidate: Candidate, model: ModelSpec | None) -> list[str]:
     imports = imports_of(candidate.steps)
+    if model and model.pretrained:
+        return list(dict.fromkeys([*imports, TRANSFORMERS]))
     if model:
         return ["import sys", *imports, "", *model.import_lines()]
     if candidate.does("build"):
@@ -28,6 +30,8 @@ def _import_lines(candidate: Candidate, model: ModelSpec | None) -> list[str]:
 
 def _input_lines(candidate: Candidate, setting: Setting, path: str) -> list[str]:
     """The variables that the steps read, after any warnings about them."""
+    if candidate.does("pretrained"):
+        return _target_lines(setting)
     lines = []
     if setting.stand_ins and candidate.does("load"):
         path = f"{os.path.splitext(path)[0]}.portable.pth"
@@ -55,9 +59,12 @@ def _target_lines(setting: Setting) -> list[str]:
 
 def write_snippet(candidate: Candidate, setting: Setting, *, path: str, model: ModelSpec | None) -> str:
     """The steps' own lines, after what they need in order to run."""
+    inputs = _input_lines(candidate, setting, path)
+    if setting.pretrained and (candidate.does("pretrained") or (model and model.pretrained)):
+        inputs.insert(0, f"folder = {setting.pretrained.folder!r}")
     parts = (
         _import_lines(candidate, model),
-        _input_lines(candidate, setting, path),
+        inputs,
         [step.code for step in candidate.steps],
     )
     if candidate.does("build") and len(set(setting.device_map.values())) > 1:

@@ -10,16 +10,18 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ckptscope.base.errors import CkptscopeError
+from ckptscope.model.pretrained import Pretrained
 
 # The ways to write `map_location`.
 MapStyle = Literal["string", "device", "dict", "lambda"]
 MAP_STYLES: tuple[MapStyle, ...] = typing.get_args(MapStyle)
 # The library whose call reads the file.
 Library = Literal["torch", "safetensors", "jit"]
-Action = Literal["build", "load", "copy", "assign", "drop", "move", "stream", "cast", "place"]
+Action = Literal["build", "load", "copy", "assign", "drop", "move", "stream", "cast", "place", "pretrained"]
 
 TORCH = "import torch"
 CKPTSCOPE = "import ckptscope"
+TRANSFORMERS = "import transformers"
 LOAD_FILE = "from safetensors.torch import load_file"
 # The names that a step may use without declaring any imports.
 _IMPLIED = {"ckptscope": CKPTSCOPE, "load_file": LOAD_FILE}
@@ -65,6 +67,9 @@ class Setting:
     device_map: dict[str, str] = field(default_factory=dict, hash=False)
     # Whether the file has weights in another dtype than `dtype`.
     casts_weights: bool = False
+    # The model of the folder's config, and why from_pretrained cannot load it. The steps then have `folder`.
+    pretrained: Pretrained | None = None
+    no_pretrained: str = ""
 
     @property
     def target_variable(self) -> dict[str, str | dict[str, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ckptscope.base.text import format_bytes, format_seconds, listed
-from ckptscope.loading.catalogue import all_strategies
+from ckptscope.loading.catalogue import general_strategies
 from ckptscope.loading.results import Comparison, Run
 from ckptscope.loading.script_verdict import verdict_on
 from ckptscope.model.devices import gpus_of
@@ -31,7 +31,8 @@ def flaws(run: Run) -> list[str]:
         found.append(f"It leaves {listed(run.left_on_meta)} on meta, with no data; create them again after loading.")
     if run.not_in_file:
         found.append(f"The file has nothing for {listed(run.not_in_file)}; check the model and the selected weights.")
-    if run.file_backed and run.status == "done":
+    # That is how every transformers model on a CPU is loaded, and a note says so.
+    if run.file_backed and run.status == "done" and not run.needs_transformers:
         found.append("The model stays mapped to the file, so saving over that file destroys both; use another name.")
     return found
 
@@ -62,7 +63,7 @@ def _on_target(runs: Sequence[Run], device: str) -> list[Run]:
 def recommend(runs: Sequence[Run], device: str, weights_bytes: int, model_seen: bool) -> Run | None:
     """The fastest of the leanest sound runs. Only the user's own model can show that `assign=True` is sound."""
     usual = usual_fingerprint(runs)
-    sound = [run for run in _on_target(runs, device) if run.fingerprint == usual and not flaws(run)]
+    sound = [run for run in _on_target(runs, device) if run.fingerprint in ("", usual) and not flaws(run)]
     return min(
         _leanest(sound, weights_bytes),
         key=lambda run: (run.assigns and not model_seen, run.seconds or 0, run.peak_host_bytes or 0),
@@ -140,24 +141,21 @@ def _stranded(runs: Sequence[Run], device: str) -> str:
     return ""
 
 
-def _beside_plain(runs: Sequence[Run], best: Run, plain: Run, device: str, weights_bytes: int) -> str:
-    """How a strategy that needs ckptscope does against the best in plain torch."""
-    if best.needs_ckptscope:
-        if plain not in _leanest([best, plain], weights_bytes):
-            gain = "is leaner"
-        elif best.seconds is not None and plain.seconds is not None and best.seconds < plain.seconds:
-            gain = "is faster"
-        else:
-            gain = "does as well"
-        return f"{best.strategy} {gain}, but needs ckptscope."
-    for run in _on_target(runs, device):
-        if run.needs_ckptscope:
-            return f"{run.strategy} needs ckptscope, and does no better."
-    return ""
+def _beside_plain(run: Run, plain: Run, device: str, weights_bytes: int, model_seen: bool) -> str:
+    """How a strategy that needs more than torch does against the best in plain torch."""
+    if recommend([plain, run], device, weights_bytes, model_seen) is not run:
+        return f"{run.strategy} needs {run.needs}, and does no better."
+    if plain not in _leanest([run, plain], weights_bytes):
+        gain = "is leaner"
+    elif run.seconds is not None and plain.seconds is not None and run.seconds < plain.seconds:
+        gain = "is faster"
+    else:
+        gain = "does as well"
+    return f"{run.strategy} {gain}, but needs {run.needs}."
 
 
 def _best_in_plain_torch(runs: Sequence[Run], device: str, weights_bytes: int, model_seen: bool) -> Run | None:
-    plain = [run for run in runs if not run.needs_ckptscope]
+    plain = [run for run in runs if not run.needs]
     return recommend(plain, device, weights_bytes, model_seen)
 
 
@@ -183,16 +181,19 @@ def verdict(
     plain = _best_in_plain_torch(runs, device, weights_bytes, model_seen)
     if len(runs) == 1:
         sentences = [f"{best.strategy} puts the model on {_target_name(device)}: {_cost(best, device)}."]
-        sentences += ["" if plain else "It needs ckptscope.", too_small]
+        sentences += ["" if plain else f"It needs {best.needs}.", too_small]
+    elif plain is None and sum(not flaws(run) for run in _on_target(runs, device)) > 1:
+        sentences = [f"Plain torch does not do it{among}. The best is {best.strategy}, which needs {best.needs}."]
     elif plain is None:
-        sentences = [f"Only {best.strategy} does it{among}, and it needs ckptscope."]
+        sentences = [f"Only {best.strategy} does it{among}, and it needs {best.needs}."]
     elif too_small:
         sentences = [too_small, f"{plain.strategy} will do."]
     else:
-        others = [run for run in runs if not run.needs_ckptscope]
+        others = [run for run in runs if not run.needs]
+        aided = [run for run in _on_target(runs, device) if run.needs]
         sentences = [
             f"Best in plain torch{among}: {plain.strategy}.",
-            _beside_plain(runs, best, plain, device, weights_bytes),
+            *(_beside_plain(run, plain, device, weights_bytes, model_seen) for run in aided),
             _passed_over(others, plain, device, weights_bytes),
         ]
     return " ".join(filter(None, [*sentences, _stranded(runs, device)]))
@@ -218,7 +219,7 @@ def _judged_strategies(comparison: Comparison, *, model_seen: bool) -> Compariso
     best = recommend(runs, device, size, model_seen)
     plain = _best_in_plain_torch(runs, device, size, model_seen)
     considered = {run.strategy for run in runs if run.status != "cancelled"} | set(comparison.skipped or ())
-    tried_all, advice = considered >= set(all_strategies()), comparison.advice
+    tried_all, advice = considered >= set(general_strategies()), comparison.advice
     said = verdict(runs, best, device, size, model_seen=model_seen, tried_all=tried_all, has_advice=bool(advice))
     usual = usual_fingerprint(runs)
     return replace(

@@ -46,6 +46,8 @@ class Pretrained:
     # The attribute of transformers whose from_pretrained loads it, and that call's keyword. A worker knows best.
     loader: str = "AutoModel"
     dtype_keyword: str = "dtype"
+    # Without it, from_pretrained takes no device_map.
+    has_accelerate: bool = True
 
     @property
     def runs_own_code(self) -> bool:

@@ -1,7 +1,7 @@
 """One module a load strategy.
 
 A module has `ORDER`, `NAME`, `TITLE`, and `steps(setting)`, which returns the steps or raises
-`NotApplicable`. It may have a one-line `EXPLANATION`.
+`NotApplicable`. It may have a one-line `EXPLANATION`, and `NEEDS_CONFIG` if it is only for a Hugging Face folder.
 The same steps are shown, predicted and, in the worker, run.
 """
 

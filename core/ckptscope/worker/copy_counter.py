@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +23,16 @@ class CopyCounter(TorchDispatchMode):
         self.to_device = self.to_host = 0
         self._sent_to = Counter[torch.device]()
         self._fetched_from = Counter[torch.device]()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """For a second thread: the mode's own `with` also sets flags that all threads share."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def entered_in(self, devices: Mapping[str, DeviceMemory]) -> dict[str, DeviceMemory]:
         """These figures, each with the copies to and from its own device."""
@@ -55,7 +67,9 @@ class CopyCounter(TorchDispatchMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.aten.copy_.default:
-            self._count(args[1], result)
+            with self._lock:
+                self._count(args[1], result)
         elif func is torch.ops.aten._to_copy.default:
-            self._count(args[0], result)
+            with self._lock:
+                self._count(args[0], result)
         return result

@@ -39,6 +39,7 @@ from ckptscope.worker.messages import (
     StepEnded,
     Weights,
 )
+from ckptscope.worker.pretrained_run import PretrainedWatch
 from ckptscope.worker.stand_in_model import build_stand_in
 from ckptscope.worker.user_model import import_builder
 
@@ -76,6 +77,7 @@ class _Run:
             "start_device": self._watch.start,
         }
         self._copies = CopyCounter()
+        self._pretrained: PretrainedWatch | None = None
 
     def _counting(self) -> contextlib.AbstractContextManager[object]:
         """Counting slows each operation, and without a device there is nothing to count."""
@@ -90,13 +92,19 @@ class _Run:
             model.load_state_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
             weight_values.read_weights(model)
             with torch.device("meta"):
-                if self._request.model:
+                if self._request.model or self._request.pretrained:
                     # An initialiser's first call on meta imports torch._dynamo.
                     torch.nn.Embedding(1, 1)
                 else:
                     torch.empty(1)
 
     def _run_imports(self) -> Failure | None:
+        if pretrained := self._request.pretrained:
+            try:
+                self._pretrained = PretrainedWatch(pretrained, self._copies if self._watch.devices else None)
+            except CkptscopeError as error:
+                raise_if_exhausted(error)
+                return failure_of(error)
         for line in self._request.program.imports:
             try:
                 exec(line, self._names)
@@ -152,13 +160,16 @@ class _Run:
             raise CkptscopeError("The steps left no nn.Module in `model`; check what builds it.")
         in_file = {name for name, _ in self._tensors}
         device_map = self._request.program.variables.get("device_map")
-        return RunFinished(
+        result = RunFinished(
             fingerprint=weight_values.fingerprint(model, in_file),
             split_ties=observation.split_ties(model, ties),
             left_on_meta=observation.left_on_meta(model),
             not_in_file=() if self._request.strict else observation.never_loaded(model, in_file),
             misplaced=observation.misplaced(model, device_map) if isinstance(device_map, dict) else (),
         )
+        if self._pretrained:
+            return self._pretrained.corrected(result, model, () if self._request.model else self._tensors)
+        return result
 
     def run(self) -> RunFinished | RunFailed:
         request = self._request

@@ -14,7 +14,7 @@ from ckptscope.model.contents.key_fit import Fit, Wanted
 from ckptscope.model.contents.saved_state import SavedState
 from ckptscope.model.dtypes import ITEM_BYTES
 from ckptscope.model.model_spec import ModelSpec
-from ckptscope.model.pretrained import PretrainedFit
+from ckptscope.model.pretrained import Pretrained, PretrainedFit
 from ckptscope.worker.trace_messages import TraceReply, TraceRequest
 
 # What stands between the loader and any code in the file.
@@ -184,6 +184,8 @@ class Measure:
     devices: tuple[str, ...]
     # Watched too, but no error if this machine lacks them.
     devices_if_present: tuple[str, ...]
+    # The folder's model, if the program builds it through transformers.
+    pretrained: Pretrained | None = None
 
 
 @dataclass(frozen=True)

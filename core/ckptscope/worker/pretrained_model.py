@@ -136,7 +136,8 @@ def find_model(pretrained: Pretrained) -> Found:
         raise unbuildable(pretrained, error) from error
     release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
     keyword = "dtype" if release >= _DTYPE_RENAMED else "torch_dtype"
-    pretrained = replace(pretrained, loader=loader, dtype_keyword=keyword)
+    has_accelerate = transformers.utils.is_accelerate_available()
+    pretrained = replace(pretrained, loader=loader, dtype_keyword=keyword, has_accelerate=has_accelerate)
     return Found(pretrained, _constructor(pretrained), model_class, config)
 
 

@@ -156,6 +156,7 @@ class Board:
                 group.entries.append(Entry(group, run, "skipped"))
             else:
                 waiting = Run(run.strategy, run.title, "running", code=run.code, needs_ckptscope=run.needs_ckptscope)
+                waiting = replace(waiting, needs_transformers=run.needs_transformers)
                 group.entries.append(Entry(group, waiting, "waiting", expected=run))
                 self.batch.append(group.entries[-1])
 

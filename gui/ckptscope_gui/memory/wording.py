@@ -52,7 +52,7 @@ def lesson_of(entry: Entry) -> str:
 
 
 def title_of(entry: Entry) -> str:
-    return f"{entry.run.title} (needs ckptscope)" if entry.run.needs_ckptscope else entry.run.title
+    return f"{entry.run.title} (needs {entry.run.needs})" if entry.run.needs else entry.run.title
 
 
 def facts_of(entry: Entry) -> str:
