@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ckptscope.api.diffing import diff
     from ckptscope.api.doctoring import doctor
     from ckptscope.api.exporting import export
+    from ckptscope.api.histories import history
     from ckptscope.api.loads import compare, predict
     from ckptscope.api.opening import open
     from ckptscope.api.remapping import remap
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from ckptscope.model.repairs import Fix, Repairs
     from ckptscope.model.tensors import Tensor
     from ckptscope.model.view import AmbiguousName, TensorView, UnknownTensor
+    from ckptscope.runs.results import Growth, History, Layer, NonFinite, RunCheckpoint, Skipped
     from ckptscope.saving.results import Move, Remark, SaveResult
     from ckptscope.torch_io.entry import empty_weights, load
     from ckptscope.values.results import Change, Diff, Statistics
@@ -92,14 +94,18 @@ __all__ = [
     "Fix",
     "Forecast",
     "Format",
+    "Growth",
+    "History",
     "Info",
     "Job",
+    "Layer",
     "LineDevice",
     "MachineProblem",
     "Measurement",
     "Move",
     "NamedTensor",
     "NoValues",
+    "NonFinite",
     "OutOfResource",
     "Peaks",
     "Place",
@@ -109,10 +115,12 @@ __all__ = [
     "Repairs",
     "Report",
     "Run",
+    "RunCheckpoint",
     "RunUpdate",
     "Sample",
     "SaveResult",
     "Script",
+    "Skipped",
     "Statistics",
     "StepResult",
     "Tensor",
@@ -131,6 +139,7 @@ __all__ = [
     "doctor",
     "empty_weights",
     "export",
+    "history",
     "info",
     "load",
     "open",
@@ -147,6 +156,7 @@ _NAMES_BY_MODULE = {
     "api.diffing": "diff",
     "api.doctoring": "doctor",
     "api.exporting": "export",
+    "api.histories": "history",
     "api.loads": "compare predict",
     "api.opening": "open",
     "api.remapping": "remap",
@@ -171,6 +181,7 @@ _NAMES_BY_MODULE = {
     "model.repairs": "Fix Repairs",
     "model.tensors": "Tensor",
     "model.view": "AmbiguousName TensorView UnknownTensor",
+    "runs.results": "Growth History Layer NonFinite RunCheckpoint Skipped",
     "saving.results": "Move Remark SaveResult",
     "torch_io.entry": "empty_weights load",
     "values.results": "Change Diff Statistics",

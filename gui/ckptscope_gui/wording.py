@@ -40,6 +40,7 @@ _CONTROLS = {
     "--model auto reads": "The model auto reads",
     "Use --model auto on the base": "Use the model auto on the base",
     "`ckptscope doctor` says why": "Help > Check This Machine says why",
+    "list its checkpoints with `ckptscope history`": "list its checkpoints with Run > Open a Run",
     "or use `ckptscope predict`": "or use Load > Predict",
 }
 

@@ -245,6 +245,11 @@ def kill_tree(pid: int) -> None:
             os.kill(pid, signal.SIGTERM)
 
 
+def cache_folder() -> str:
+    """Ours, in the user's cache. It may not exist yet."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptscope")
+
+
 def own_command() -> list[str]:
     """How to start ckptscope again. -P keeps the current folder, with a user's `random.py`, off the import path."""
     return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "ckptscope"]

@@ -10,6 +10,7 @@ from ckptscope.model.checkpoint import SUFFIXES
 from ckptscope.storage.zips.reader import Archive
 
 _GIT_LFS = b"version https://git-lfs"
+_OF_A_RUN = r"(?i).*(checkpoint|ckpt|step|epoch|iter)|version_\d|lightning_logs"
 _SIGNATURES = [
     (rb"\x89HDF", "an HDF5 file, as Keras writes", "open it with Keras or h5py"),
     (rb"GGUF|lmgg|tjgg", "a GGUF model", "open it with llama.cpp"),
@@ -59,6 +60,12 @@ def _what(head: bytes, archive: Archive | None) -> tuple[str, str]:
 def explain(name: str, head: bytes, folder: list[str] | None, archive: Archive | None) -> Unreadable:
     if folder is not None:
         inside = [entry for entry in folder if entry.endswith(SUFFIXES)]
+        if len(inside) > 1 or any(re.match(_OF_A_RUN, entry) for entry in folder):
+            one = f", or open one, such as {listed(inside)}" if inside else ""
+            return Unreadable(
+                f"{name} is a folder with no shard index. If it holds a training run, list its checkpoints with "
+                f"`ckptscope history`{one}."
+            )
         step = f"open a file in it, such as {listed(inside)}" if inside else "open a checkpoint file instead"
         return Unreadable(f"{name} is a folder with no shard index; {step}.")
     if archive and not archive.complete:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ckptscope.base import system
 from ckptscope.base.jobs import Job
 from ckptscope.model.crcs import CrcWatch
 from ckptscope.model.records import Ordered
@@ -52,7 +53,7 @@ def write_random_weights(path: str, shapes: Mapping[str, tuple[int, ...]], devic
 
 def make_sample(job: Job) -> str:
     """Writes about 320 MiB to the user's cache folder, and returns the path."""
-    folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptscope")
+    folder = system.cache_folder()
     path = os.path.join(folder, "sample-cuda.pth")
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)

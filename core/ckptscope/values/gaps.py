@@ -14,7 +14,7 @@ from ckptscope.values.overlap import TooRepetitive, fold, is_affordable, numbers
 from ckptscope.values.reading import BLOCK_ELEMENTS, Array, Reader, as_numbers, viewable
 
 
-def _norm(sizes: Array, weights: Array | None) -> float:
+def scaled_norm(sizes: Array, weights: Array | None) -> float:
     """Scaled first, since the square of a float64 may overflow or vanish."""
     largest = float(sizes.max(initial=0))
     if largest in (0, math.inf):
@@ -68,7 +68,7 @@ class Gaps:
     @np.errstate(all="ignore")
     def add(self, a: Array, b: Array, weights: Array | None = None, *, signed_zeros: bool = False) -> None:
         def norm(sizes: Array, chosen: Array) -> float:
-            return _norm(sizes, None if weights is None else weights[chosen])
+            return scaled_norm(sizes, None if weights is None else weights[chosen])
 
         unequal = a != b
         if signed_zeros and a.dtype == b.dtype and a.dtype.kind in "fc":

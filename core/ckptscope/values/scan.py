@@ -24,7 +24,7 @@ def is_cheap(checkpoint: Checkpoint) -> bool:
     return not is_remote(checkpoint) and max(checkpoint.size, checkpoint.tensor_bytes) < _CHEAP_BYTES
 
 
-def _may_hold_nan(tensor: Tensor) -> bool:
+def may_hold_nan(tensor: Tensor) -> bool:
     """A wrapper's numbers are those of the tensors inside it, which have rows of their own."""
     is_floating = "float" in tensor.dtype or "complex" in tensor.dtype
     return is_floating and tensor.kind != "wrapper" and tensor.numel > 0 and bool(tensor.pieces)
@@ -35,7 +35,7 @@ def read_through(checkpoint: Checkpoint, job: Job) -> None:
     from ckptscope.values.statistics import count_non_finite
 
     known = checkpoint.non_finite
-    unread = {t.identity: t for _, t in checkpoint.tensors if _may_hold_nan(t) and t.identity not in known}
+    unread = {t.identity: t for _, t in checkpoint.tensors if may_hold_nan(t) and t.identity not in known}
     job.begin("Looking for NaN and Inf", sum(tensor.nbytes for tensor in unread.values()))
     checkpoint.check_unchanged()
     for identity, tensor in unread.items():
@@ -61,7 +61,7 @@ def _with_ancestors(leaves: Iterable[Node]) -> tuple[int, ...]:
 def known_so_far(checkpoint: Checkpoint, tree: Tree) -> Scan:
     with_nan, with_inf, read, unread = list[Node](), list[Node](), 0, 0
     for node in tree.nodes:
-        if node.tensor is None or not _may_hold_nan(node.tensor):
+        if node.tensor is None or not may_hold_nan(node.tensor):
             continue
         counts = checkpoint.non_finite.get(node.tensor.identity)
         if counts is None:

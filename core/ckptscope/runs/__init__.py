@@ -1,0 +1,1 @@
+"""A training run: the checkpoints of a folder in order, and each layer's figures through them."""

@@ -1,0 +1,75 @@
+"""A run's figures in words, the same on the command line and in the window."""
+
+from __future__ import annotations
+
+import collections
+import math
+
+from ckptscope.base.text import counted, listed
+from ckptscope.runs.results import History, Layer, Number, RunCheckpoint
+
+
+def number_text(value: Number | None) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if not math.isfinite(value):
+        return str(value).replace("nan", "NaN").replace("inf", "Inf")
+    return f"{value:.4g}"
+
+
+def change_text(change: float | None) -> str:
+    if change is None:
+        return "–"
+    if change == math.inf:
+        return "from 0"
+    if change >= 10:
+        return f"{change:.3g}×"
+    return f"{change:.0%}" if change >= 1 else f"{change * 100:.2g}%".replace("1e+02", "100")
+
+
+def non_finite_text(layer: Layer, at: int) -> str:
+    """As in "3 NaN, 1 Inf"; empty where there is none."""
+    counts = [(layer.nans[at], "NaN"), (layer.infinities[at], "Inf")]
+    return ", ".join(f"{count:,} {word}" for count, word in counts if count)
+
+
+def verdict_text(checkpoint: RunCheckpoint) -> str:
+    if checkpoint.needs and checkpoint.state == "whole":
+        return f"{checkpoint.verdict}; needs {listed(checkpoint.needs, 2)}"
+    return checkpoint.verdict
+
+
+def scalar_columns(history: History, most: int) -> list[str]:
+    """The names of the scalars most worth a column: losses, and then those that vary."""
+    values: dict[str, list[Number]] = collections.defaultdict(list)
+    for checkpoint in history.checkpoints:
+        for name, value in checkpoint.scalars.items():
+            values[name].append(value)
+    losses = {checkpoint.loss_name for checkpoint in history.checkpoints}
+    return sorted(values, key=lambda name: (name not in losses, len(set(values[name])) < 2))[:most]
+
+
+def _at(history: History, name: str) -> str:
+    checkpoint = next(each for each in history.checkpoints if each.name == name)
+    return name if checkpoint.step is None else f"{name} (step {checkpoint.step:,})"
+
+
+def conclusion(history: History) -> list[str]:
+    """Answers "which layer blew up, and when?" in a sentence or a few."""
+    sentences = []
+    if first := history.first_non_finite:
+        so_far = "" if history.values_read else " so far"
+        sentences.append(f"First NaN or Inf{so_far}: {_at(history, first.checkpoint)}, in {listed(first.keys)}.")
+        before = next(each.previous for each in history.checkpoints if each.name == first.checkpoint)
+        if before and history.values_read and before not in history.unread:
+            sentences.append(f"The one before it, {before}, has none.")
+    elif history.values_read and (count := len(history.checkpoints) - len(history.unread)):
+        but = ", apart from masks and the like" if any(layer.expects_inf for layer in history.layers) else ""
+        sentences.append(f"No NaN or Inf in the tensors of {counted(count, 'checkpoint')}{but}.")
+    if growth := history.largest_growth:
+        sentences.append(f"The norm of {growth.key} grew {growth.factor:.3g}× at {_at(history, growth.checkpoint)}.")
+    if history.unread:
+        sentences.append(f"Not read, or not all of it: {listed(history.unread)}.")
+    return sentences

@@ -1,0 +1,136 @@
+"""Measures one tensor in several checkpoints, reading each once.
+
+The same block is taken from each checkpoint in turn, so the distance between two is exact, and only blocks are held.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckptscope.base.errors import Cancelled, CkptscopeError, OutOfResource
+from ckptscope.model.tensors import Tensor
+from ckptscope.values.gaps import distances, scaled_norm
+from ckptscope.values.overlap import TooRepetitive, fold, numbers_in_use, weighed
+from ckptscope.values.reading import Array, Reader, as_numbers, as_real, viewable
+
+# Two blocks and their difference stay in the processor's cache.
+_BLOCK_ELEMENTS = 1 << 17
+# Below this, the squares of float32 numbers may have vanished.
+_LEAST_SAFE_SQUARES = 1e-25
+
+
+@dataclass
+class Tally:
+    """Of the finite elements. `distance` is None where there is no earlier tensor to hold this one against."""
+
+    norm: float = 0.0
+    distance: float | None = None
+    nans: int = 0
+    infinities: int = 0
+    has_finite: bool = False
+    has_positive_inf: bool = False
+
+    @property
+    def is_mask(self) -> bool:
+        return bool(self.infinities) and self.has_finite and not (self.norm or self.nans or self.has_positive_inf)
+
+
+def _quick_norm(numbers: Array) -> float | None:
+    """None unless every number is finite and of an ordinary size. So one pass also does the search for NaN."""
+    if numbers.dtype.kind != "f":
+        return None
+    squares = float(np.dot(numbers, numbers))
+    if _LEAST_SAFE_SQUARES < squares < math.inf:
+        return math.sqrt(squares)
+    return None if squares or numbers.any() else 0.0
+
+
+def _add_block(tally: Tally, numbers: Array, weights: Array | None) -> None:
+    norm = _quick_norm(numbers) if weights is None else None
+    if norm is None:
+        finite, is_nan = np.isfinite(numbers), np.isnan(numbers)
+        tally.nans += weighed(is_nan, weights)
+        tally.infinities += weighed(~finite & ~is_nan, weights)
+        tally.has_positive_inf |= bool((numbers.real == math.inf).any())
+        tally.has_finite |= bool(finite.any())
+        norm = scaled_norm(np.abs(as_real(numbers[finite])), None if weights is None else weights[finite])
+    else:
+        tally.has_finite = True
+    tally.norm = math.hypot(tally.norm, norm)
+
+
+def _distance(before: Array, after: Array, weights: Array | None) -> float:
+    quick = _quick_norm(after - before) if weights is None else None
+    if quick is not None:
+        return quick
+    finite = np.isfinite(before) & np.isfinite(after)
+    return scaled_norm(distances(before[finite], after[finite]), None if weights is None else weights[finite])
+
+
+@np.errstate(all="ignore")
+def _measure_alike(
+    tensors: Sequence[Tensor], earlier: Sequence[int | None], advance: Callable[[int], None]
+) -> list[Tally | None]:
+    folded = fold(*tensors)
+    readers = dict(enumerate(map(Reader, folded.tensors)))
+    tallies = [Tally(distance=None if before is None else 0.0) for before in earlier]
+    last_use = {before: at for at, before in enumerate(earlier)}
+    for box, all_weights in folded.blocks(_BLOCK_ELEMENTS):
+        held: dict[int | None, Array] = {}
+        for at, reader in list(readers.items()):
+            tally, before = tallies[at], earlier[at]
+            try:
+                raw = reader.read(box)
+            except OutOfResource:
+                raise
+            except CkptscopeError:
+                del readers[at]
+                continue
+            numbers, weights = numbers_in_use(as_numbers(raw, reader.tensor), all_weights)
+            _add_block(tally, numbers, weights)
+            if before in held and tally.distance is not None:
+                tally.distance = math.hypot(tally.distance, _distance(held[before], numbers, weights))
+                if last_use[before] == at:
+                    del held[before]
+            else:
+                tally.distance = None
+            if at in last_use:
+                held[at] = numbers
+            advance(raw.nbytes)
+    for tally in tallies:
+        tally.nans *= folded.repeats
+        tally.infinities *= folded.repeats
+        tally.norm *= math.sqrt(folded.repeats)
+        tally.distance = tally.distance and tally.distance * math.sqrt(folded.repeats)
+    return [tally if at in readers else None for at, tally in enumerate(tallies)]
+
+
+def measure_series(
+    tensors: Sequence[Tensor], earlier: Sequence[int | None], advance: Callable[[int], None]
+) -> list[Tally | None]:
+    """`earlier` has, for each tensor, the position of one before it to measure from. None is one that is unreadable."""
+    alike: dict[object, dict[int, Tensor]] = {}
+    for at, tensor in enumerate(tensors):
+        try:
+            values = viewable(tensor)[0]
+        except (Cancelled, OutOfResource):
+            raise
+        except CkptscopeError:
+            continue
+        # What two sparse tensors store may lie at different places, and float4 has two values in an element.
+        form = (values.shape, values.dtype == "float4_e2m1fn_x2") if values is tensor else at
+        alike.setdefault(form, {})[at] = values
+    found: list[Tally | None] = [None] * len(tensors)
+    for group in alike.values():
+        place: dict[int | None, int] = {at: position for position, at in enumerate(group)}
+        try:
+            tallies = _measure_alike(list(group.values()), [place.get(earlier[at]) for at in group], advance)
+        except TooRepetitive:
+            continue
+        for at, tally in zip(group, tallies, strict=True):
+            found[at] = tally
+    return found
