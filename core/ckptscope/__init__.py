@@ -14,7 +14,7 @@ from ckptscope.base.moved import FormerNames
 
 if TYPE_CHECKING:
     from ckptscope.api.checking import check
-    from ckptscope.api.describing import ChunkInfo, Info, TensorInfo, info
+    from ckptscope.api.describing import ChunkInfo, CompanionInfo, Info, TensorInfo, info
     from ckptscope.api.diffing import diff
     from ckptscope.api.doctoring import doctor
     from ckptscope.api.exporting import export
@@ -79,6 +79,7 @@ __all__ = [
     "Checkpoint",
     "ChunkInfo",
     "CkptscopeError",
+    "CompanionInfo",
     "Comparison",
     "DestinationExists",
     "DeviceInfo",
@@ -152,7 +153,7 @@ __all__ = [
 # Each name is imported when it is first used, so that a command pays only for what it needs.
 _NAMES_BY_MODULE = {
     "api.checking": "check",
-    "api.describing": "info Info TensorInfo ChunkInfo",
+    "api.describing": "info Info TensorInfo ChunkInfo CompanionInfo",
     "api.diffing": "diff",
     "api.doctoring": "doctor",
     "api.exporting": "export",

@@ -44,8 +44,9 @@ def run_check(
     report = reporting.check(checkpoint, options, lambda: machines.get(options.python, job), job, against)
     if report.fix is None:
         return report
-    location = sources.redact(typed) or checkpoint.location
-    return replace(report, fix_command=report.fix.command_line(location, checkpoint.container.is_sharded))
+    location = sources.redact(typed) or checkpoint.whole_location
+    is_folder = checkpoint.container.is_sharded or checkpoint.folder is not None
+    return replace(report, fix_command=report.fix.command_line(location, is_folder))
 
 
 @guarded()

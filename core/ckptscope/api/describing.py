@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.api.opening import Source, opened
 from ckptscope.base.codec import RARE
@@ -12,8 +12,12 @@ from ckptscope.base.resources import guarded
 from ckptscope.model.checkpoint import Checkpoint, Problem
 from ckptscope.model.contents.entries import describe
 from ckptscope.model.contents.places import Place, other_places
-from ckptscope.model.contents.summary import Summary, summarise
+from ckptscope.model.contents.summary import Summary, saved_devices, summarise
+from ckptscope.model.integrity import damage
 from ckptscope.model.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ckptscope.model.folders import Companion
 
 
 class ChunkInfo(NamedTuple):
@@ -40,13 +44,33 @@ class TensorInfo:
     chunks: tuple[ChunkInfo, ...] = field(default=(), metadata=RARE)
 
 
+class CompanionInfo(NamedTuple):
+    """A saved state beside a folder's weights. `file` is its path in the folder, and `role` what it is for.
+
+    `problem` says why it cannot be read, or what it lacks. It is empty for a whole file.
+    """
+
+    file: str
+    role: str
+    format: str = ""
+    file_bytes: int = 0
+    devices: tuple[str, ...] = ()
+    problem: str = ""
+    tensors: tuple[TensorInfo, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Info(Summary):
-    """A checkpoint's summary, the devices that it names outside its tensors, its metadata and its tensors."""
+    """A checkpoint's summary, the devices that it names outside its tensors, its metadata and its tensors.
+
+    A folder's `tensors` are its weights. `companions` are its other states, and `components` a pipeline's models.
+    """
 
     other_devices: tuple[Place, ...]
     metadata: dict[str, dict[str, str]]
     problems: tuple[Problem, ...]
+    companions: tuple[CompanionInfo, ...] = ()
+    components: tuple[str, ...] = field(default=(), metadata=RARE)
     tensors: tuple[TensorInfo, ...] = ()
 
 
@@ -67,6 +91,20 @@ def describe_tensor(name: str, tensor: Tensor) -> TensorInfo:
     )
 
 
+def _describe_companion(companion: Companion) -> CompanionInfo:
+    if (state := companion.checkpoint) is None:
+        return CompanionInfo(companion.file, companion.role, problem=str(companion.error))
+    return CompanionInfo(
+        companion.file,
+        companion.role,
+        format=state.format,
+        file_bytes=state.size,
+        devices=saved_devices(state),
+        problem=damage(state),
+        tensors=tuple(describe_tensor(name, tensor) for name, tensor in state.tensors),
+    )
+
+
 def describe_all_but_tensors(checkpoint: Checkpoint) -> Info:
     """Apart, since the command line prints a million tensors without making a record of each."""
     metadata = {
@@ -74,11 +112,14 @@ def describe_all_but_tensors(checkpoint: Checkpoint) -> Info:
         for name, table in checkpoint.metadata.items()
         if isinstance(table, dict)
     }
+    folder = checkpoint.folder
     return Info(
         **vars(summarise(checkpoint)),
         other_devices=tuple(other_places(checkpoint)),
         metadata=metadata,
-        problems=tuple(checkpoint.problems),
+        problems=(*checkpoint.problems, *(folder.problems if folder else ())),
+        companions=tuple(map(_describe_companion, folder.companions())) if folder else (),
+        components=tuple(folder.components) if folder else (),
     )
 
 

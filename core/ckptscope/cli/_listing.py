@@ -7,7 +7,7 @@ import json
 
 from ckptscope.api.describing import Info, describe_all_but_tensors, describe_tensor
 from ckptscope.base import codec
-from ckptscope.base.text import format_bytes, format_shape, printable, shorten
+from ckptscope.base.text import format_bytes, format_shape, listed, printable, shorten
 from ckptscope.cli._shared import open_file, say, table_lines, warn
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import names_of, tensors_of
@@ -73,12 +73,25 @@ def _print_tensors(checkpoint: Checkpoint) -> None:
     print(f"\n{'Name':{width}}  {heading}", "\n".join(rows), sep="\n")
 
 
+def _print_companions(info: Info) -> None:
+    rows = [("File", "Role", "Device", "Tensors", "Size")]
+    for each in info.companions:
+        figures = (f"{len(each.tensors):,}", format_bytes(each.file_bytes)) if each.format else ("–", "UNREADABLE")
+        rows.append((each.file, each.role, listed(each.devices) or "–", *figures))
+    say("", "Companions:", *(f"  {line}" for line in table_lines(rows, left=3)))
+    for each in info.companions:
+        if each.problem:
+            warn(f"{each.file}: {each.problem}")
+
+
 def _print_text(checkpoint: Checkpoint, info: Info) -> None:
     say(info)
     if info.parameters_unknown:
         say(f"The parameters cannot be counted, since {info.parameters_unknown}.")
     if checkpoint.tensors:
         _print_tensors(checkpoint)
+    if info.companions:
+        _print_companions(info)
     if places := list(dict.fromkeys(info.other_devices)):
         print("\nDevices named elsewhere in the file:")
         say(*(f"  {place.device}  {place.kind}  {place.where}" for place in places))

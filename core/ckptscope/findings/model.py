@@ -23,6 +23,7 @@ class Finding:
     `remedy` is the advice for someone with no command line, where `advice` names its options.
     `snippet` is Python that cures the finding, if there is any; it may use the caller's `model`.
     `stops_load` says that the file's usual loader raises, rather than something after it.
+    `companion` is the file that it is about, where that lies beside a folder's weights.
     """
 
     code: str
@@ -36,6 +37,7 @@ class Finding:
     remedy: str = ""
     snippet: str = ""
     stops_load: bool = False
+    companion: str = field(default="", metadata=RARE)
 
     @property
     def heading(self) -> str:

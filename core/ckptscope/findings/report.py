@@ -44,12 +44,20 @@ def _combined_fix(findings: list[Finding]) -> Fix | None:
     fixes = [found.fix for found in findings if found.fix and found.severity != NOTE]
     if not any(fix.needs_export for fix in fixes):
         return fixes[0] if fixes else None
+    # An export has the weights alone, so it cures no companion.
+    fixes = [found.fix for found in findings if found.fix and found.severity != NOTE and not found.companion]
     # A note about keys asks for no copy, but one that is made anyway should load strictly.
     of_notes = [
         f.fix for f in findings if f.fix and f.severity == NOTE and f.code in ("unexpected-key", "tied-weights")
     ]
     repairs = functools.reduce(Repairs.merged, (fix.repairs for fix in (*fixes, *of_notes)))
     return Fix(fixes[0].label if len({fix.label for fix in fixes}) == 1 else "Fix and Save", repairs)
+
+
+def _is_cured(found: Finding, combined: Fix | None) -> bool:
+    if found.fix is None or combined is None:
+        return False
+    return not (found.companion and combined.needs_export)
 
 
 def _silent_codes(subject: Subject) -> tuple[str, ...]:
@@ -75,6 +83,8 @@ def _headline(subject: Subject, findings: list[Finding], place: str) -> tuple[st
     """What fails first, and why."""
     errors = [found for found in findings if found.severity == ERROR]
     if stopping := [found for found in errors if found.stops_load]:
+        if file := stopping[0].companion:
+            return f"Plain torch.load of {file} fails {place}", stopping[0].message
         container = subject.checkpoint.container
         call = container.own_loader or _PLAIN_CALLS.get(container.loader or "")
         gpu = devices.unusable_gpu(subject) if stopping[0].code == "device-missing" else ""
@@ -125,7 +135,7 @@ def check(
     severity = findings[0].severity if findings else NOTE
     headline, cause = _headline(subject, findings, place)
     fix = _combined_fix(findings)
-    unfixed = [found.code for found in findings if found.severity == ERROR and not found.fix]
+    unfixed = [found.code for found in findings if found.severity == ERROR and not _is_cured(found, fix)]
     return Report(
         _verdict(subject, findings, place),
         severity,

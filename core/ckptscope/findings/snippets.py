@@ -19,7 +19,7 @@ from ckptscope.model.contents.script_safety import load_time_code
 from ckptscope.model.devices import is_accelerator
 from ckptscope.model.integrity import damage
 from ckptscope.model.repairs import Fix, Repairs
-from ckptscope.storage.sources import is_url
+from ckptscope.storage.sources import base_name, is_url
 
 
 def literal(value: str | int | bool) -> str:
@@ -96,7 +96,8 @@ def script_load(subject: Subject) -> str:
 
 def _copy_path(checkpoint: Checkpoint, word: str, suffix: str = ".pth") -> str:
     """Beside the file; for a URL, in the current folder."""
-    path = checkpoint.name if is_url(checkpoint.location) else os.path.normpath(checkpoint.location)
+    location = checkpoint.whole_location
+    path = base_name(location) if is_url(location) else os.path.normpath(location)
     stem = path if os.path.isdir(path) else os.path.splitext(path)[0]
     return f"{stem}-{word}{suffix}"
 
@@ -104,7 +105,7 @@ def _copy_path(checkpoint: Checkpoint, word: str, suffix: str = ".pth") -> str:
 def _call(function: str, checkpoint: Checkpoint, options: Sequence[str]) -> str:
     if checkpoint.alone:
         options = [*options, "alone=True"]
-    return f"ckptscope.{function}({', '.join([literal(checkpoint.location), 'copy', *options])})"
+    return f"ckptscope.{function}({', '.join([literal(checkpoint.whole_location), 'copy', *options])})"
 
 
 def _word_for(repairs: Repairs) -> str:
@@ -147,7 +148,7 @@ def for_fix(subject: Subject, fix: Fix) -> str:
         return export_and_load(subject, fix.repairs, "checkpoint")
     device = fix.repairs.to or "cpu"
     suffix = os.path.splitext(checkpoint.name)[1]
-    if checkpoint.container.is_sharded:
+    if checkpoint.container.is_sharded or checkpoint.folder:
         suffix = ""
     elif suffix in ("", ".safetensors"):
         suffix = ".pth"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from ckptscope.base.jobs import Job
 from ckptscope.findings.expected import of_checkpoint, of_file
@@ -35,6 +36,11 @@ class Subject:
     ) -> None:
         self.checkpoint, self.options, self.job = checkpoint, options, job
         self._find_machine, self._against = machine, against
+
+    def about(self, other: Checkpoint) -> Subject:
+        """The same question about another file, but for the model, which is not that file's."""
+        options = replace(self.options, model=None, against=None, select=None)
+        return Subject(other, options, lambda: self.machine, self.job)
 
     @functools.cached_property
     def machine(self) -> Machine:

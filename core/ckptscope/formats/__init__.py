@@ -82,6 +82,10 @@ def open_checkpoint(location: str | os.PathLike[str], job: Job | None = None, *,
         with collector_paused(), parse_errors(), burst_of_reads():
             checkpoint = _identify(Probe(location, source, job, folder=names, alone=alone))
             checkpoint.asked_as, checkpoint.alone = location, alone
+            if (names is not None or checkpoint.container.is_sharded) and not checkpoint.folder:
+                from ckptscope.formats._companions import attach_training_state
+
+                attach_training_state(checkpoint, location, names)
             checkpoint.index  # noqa: B018  (walk now, so that a limit is met while opening)
     except BaseException:
         source.close()

@@ -47,6 +47,12 @@ def _weight_map(source: ByteSource) -> dict[str, str] | None:
     return {name: file.removeprefix("./") for name, file in found.items()}
 
 
+def _required_map(name: str, source: ByteSource) -> dict[str, str]:
+    if not (weight_map := _weight_map(source)):
+        raise Unreadable(f"{name} has no weight_map of tensor names to files; open a shard or the right index.")
+    return weight_map
+
+
 def _is_named_as_one_of_several(name: str) -> bool:
     """Whole files are numbered too, as in `fold-3-of-5.pt`, so the name must have two more marks of a shard."""
     numbered = _NUMBERED.fullmatch(name)
@@ -104,8 +110,7 @@ def _locate(probe: Probe) -> tuple[str, str, dict[str, str]] | None:
             return None
         folder, name = probe.location, indices[0]
         source = sources.open_source(sources.join(folder, name))
-    if not (weight_map := _weight_map(source)):
-        raise Unreadable(f"{name} has no weight_map of tensor names to files; open a shard or the right index.")
+    weight_map = _required_map(name, source)
     # Like transformers, prefer a whole file to the index of shards that it has replaced.
     is_stale = _UNSHARDED[0] in (probe.folder or ()) and _UNSHARDED[0] not in weight_map.values()
     return None if is_stale else (folder, name, weight_map)
@@ -162,8 +167,17 @@ def _merge(checkpoint: Checkpoint, shard: Checkpoint, file: str, indexed: set[st
 def _open_unsharded(probe: Probe, name: str) -> Checkpoint:
     location = sources.join(probe.location, name)
     checkpoint = probe.open_inner(sources.open_source(location), location)
-    checkpoint.companions = {n: sources.join(probe.location, n) for n in probe.folder or () if n.endswith(".json")}
+    checkpoint.companions = {n: sources.join(probe.location, n) for n in probe.folder or () if n != name}
     return checkpoint
+
+
+def _unsharded_name(names: list[str]) -> str | None:
+    if usual := next((name for name in _UNSHARDED if name in names), None):
+        return usual
+    from ckptscope.model.folder_names import preferred_weights
+
+    found = preferred_weights(names)
+    return found.name if found else None
 
 
 def read(probe: Probe) -> Checkpoint | None:
@@ -179,9 +193,18 @@ def read(probe: Probe) -> Checkpoint | None:
         lone.problems.append(Problem("bad-index", message, probe.name))
         return lone
     if found is None:
-        single = next((name for name in _UNSHARDED if name in (probe.folder or ())), None)
+        single = _unsharded_name(probe.folder) if probe.folder else None
         return _open_unsharded(probe, single) if single else None
-    folder, index_name, weight_map = found
+    return _assemble(probe, *found)
+
+
+def open_indexed(probe: Probe, folder: str, index_name: str) -> Checkpoint:
+    """The shards that one index names, in a folder other than the one that `probe` is of."""
+    source = sources.open_source(sources.join(folder, index_name))
+    return _assemble(probe, folder, index_name, _required_map(index_name, source))
+
+
+def _assemble(probe: Probe, folder: str, index_name: str, weight_map: dict[str, str]) -> Checkpoint:
     checkpoint = Checkpoint(FORMAT, folder, probe.source)
     checkpoint.root, checkpoint.size, checkpoint.files = Ordered(), 0, []
     checkpoint.opened_as = sources.join(folder, index_name)

@@ -45,6 +45,8 @@ def choose_library(checkpoint: Checkpoint, *, trust: bool) -> Choice:
     """The one library that reads this file, or each of its shards."""
     if not checkpoint.container.is_sharded:
         return _for_one_file(checkpoint, trust=trust)
+    if checkpoint.container.has_components:
+        return Choice("torch", "Each component is a model of its own; open its subfolder, or use `stream`.")
     found = {_for_one_file(shard, trust=trust) for shard in checkpoint.members.values()}
     if len(found) != 1 or any(choice.library == "jit" for choice in found):
         return Choice("torch", "No one loader reads all of these shards; use `stream`, or export them first.")

@@ -16,7 +16,9 @@ from ckptscope.model.view import AmbiguousName, TensorView, unknown_tensor
 from ckptscope.storage.sources import ByteSource, FileSource, base_name, is_url, redact
 
 if TYPE_CHECKING:
+    from ckptscope.base.jobs import Job
     from ckptscope.model.contents.census import Census
+    from ckptscope.model.folders import Folder
     from ckptscope.storage.sinks import Sink
 
 
@@ -95,6 +97,8 @@ class Checkpoint:
         self.files = [] if is_url(location) else [location]
         # A folder's other files, which a remap carries along, by name.
         self.companions: dict[str, str] = {}
+        # Set where this stands for a whole folder, such as a trainer's, of which it holds the weights.
+        self.folder: Folder | None = None
         self.rewrite: Callable[[Editor, Sink], None] | None = None
         # Each is the reason, where the thing cannot be done.
         self.no_remap, self.no_mmap = self.container.no_remap, self.container.no_mmap
@@ -116,6 +120,16 @@ class Checkpoint:
     def loaded_files(self) -> list[Checkpoint]:
         """What a loader is given, one at a time: each shard, or else this checkpoint."""
         return list(self.members.values()) if self.container.is_sharded else [self]
+
+    @property
+    def whole_location(self) -> str:
+        """That of the folder which this stands for, or else its own."""
+        return self.folder.location if self.folder else self.location
+
+    def with_companions(self, job: Job | None = None) -> list[Checkpoint]:
+        """This checkpoint, and each of its folder's other states that can be read."""
+        companions = self.folder.companions(job) if self.folder else []
+        return [self, *(each.checkpoint for each in companions if each.checkpoint)]
 
     def family(self) -> Iterator[Checkpoint]:
         """This checkpoint and every one inside it."""
@@ -199,6 +213,10 @@ class Checkpoint:
         return sum({t.identity: t.numel for _, t in self.tensors if t.kind != "wrapper"}.values())
 
     def why_not_remappable(self) -> str:
+        """Empty for a whole folder, whose files are each rewritten or copied."""
+        return "" if self.folder else self.why_not_rewritable()
+
+    def why_not_rewritable(self) -> str:
         # A part with no devices, such as safetensors inside a bundle, is simply copied.
         reasons = (each.no_remap for each in self.family() if each is self or each.container.records_devices)
         return next(filter(None, reasons), "")
@@ -228,6 +246,8 @@ class Checkpoint:
             member.check_unchanged()
 
     def close(self) -> None:
+        if self.folder:
+            self.folder.close()
         for each in self.family():
             each._closed = True
             for source in each.sources:

@@ -31,6 +31,8 @@ class Format(NamedTuple):
     is_folder: bool = False
     # Its members are files of their own, each with a part of one state dict.
     is_sharded: bool = False
+    # Its members belong to several models, so its names are not theirs: each starts with its model's.
+    has_components: bool = False
     # Its members stay inside it in a remapped copy.
     is_bundle: bool = False
     # It is a model with its code, rather than weights for one.

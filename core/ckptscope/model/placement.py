@@ -38,6 +38,7 @@ class Placement:
 
     `rebuilding` says that tensors will be made afresh, rather than by the file's own pickle.
     `by_storage` gives some storages a target of their own, whatever device they were saved on.
+    `present` are the devices that `mapping` may name, where those are more than this file's.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Placement:
         mapping: Mapping[str, str] | None = None,
         rebuilding: bool = False,
         by_storage: Mapping[Storage, str] | None = None,
+        present: list[str] | None = None,
     ) -> None:
         self._checkpoint, self._rebuilding = checkpoint, rebuilding
         self._to = None if to is None else parse_target(to)
@@ -55,7 +57,7 @@ class Placement:
         self.targets = {*self._mapping.values(), *self._by_storage.values(), *filter(None, [self._to])}
         self._reasons: dict[Storage, str] = {}
         if self._mapping:
-            self._check_mapping(named_devices(checkpoint))
+            self._check_mapping(named_devices(checkpoint) if present is None else present)
         if self.targets - {"cpu"}:
             self._reasons = {tensor.storage: why for tensor, why in _host_reasons(checkpoint.index) if tensor.storage}
             for name, tensor in checkpoint.tensors:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import pathlib
 import re
 import shutil
 import stat
@@ -17,7 +18,7 @@ from ckptscope.base.text import format_bytes, listed
 from ckptscope.saving import renames
 from ckptscope.storage import sources
 from ckptscope.storage.sinks import FileSink
-from ckptscope.storage.sources import FileSource
+from ckptscope.storage.sources import ByteSource, FileSource
 from ckptscope.storage.sources.descriptors import burst_of_reads
 
 _NOT_IN_A_WINDOWS_NAME = re.compile(r'[<>:"|?*]')
@@ -168,6 +169,24 @@ def atomic_file(path: str, size: int, force: bool, job: Job) -> Iterator[Pending
                 os.unlink(temporary)
 
 
+def copy_file(source: ByteSource, path: str, job: Job) -> int:
+    """Writes a new file in the folder that `atomic_folder` gave, and returns its size."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with atomic_file(path, source.size, False, job) as pending:
+        pending.sink.copy(source)
+        source.check_unchanged()
+        return pending.synced().size
+
+
+def _inherit_all(temporary: str, old: str) -> None:
+    """Whatever takes the place of a file or folder takes its owner and mode too."""
+    for place, _, files in os.walk(temporary, topdown=False):
+        for path in (*(os.path.join(place, name) for name in files), place):
+            former = os.path.join(old, os.path.relpath(path, temporary))
+            if os.path.exists(former) and not os.path.islink(former) and not os.path.islink(path):
+                _inherit(path, os.stat(former))
+
+
 def _versions_in(folder: str) -> dict[str, tuple[int, int, int]]:
     paths = (os.path.join(place, name) for place, _, names in os.walk(folder) for name in names)
     return {path: _version(os.lstat(path)) for path in paths}
@@ -175,9 +194,9 @@ def _versions_in(folder: str) -> dict[str, tuple[int, int, int]]:
 
 def _check_replaceable(path: str, shown: str, names: list[str], force: bool) -> None:
     if not os.path.isdir(path):
-        raise CkptscopeError(f"{shown} is a file, and shards are saved as a folder; give a new folder's name.")
+        raise CkptscopeError(f"{shown} is a file, and this copy is a folder; give a new folder's name.")
     held = [os.path.relpath(os.path.join(p, n), path) for p, folders, files in os.walk(path) for n in files + folders]
-    kept = {os.path.normpath(part) for name in names for part in (name, os.path.dirname(name))}
+    kept = {str(part) for name in map(pathlib.PurePath, names) for part in (name, *name.parents)}
     if lost := sorted(set(held) - kept):
         raise CkptscopeError(f"Replacing {shown} would lose {listed(lost)}; give a new folder's name.")
     if held and not force:
@@ -205,7 +224,7 @@ def atomic_folder(path: str, names: list[str], size: int, force: bool) -> Iterat
             yield temporary
             with _blaming_holders(temporary, path):
                 if os.path.exists(path):
-                    _inherit(temporary, os.stat(path))
+                    _inherit_all(temporary, path)
                     renames.replace_folder(temporary, path, check)
                 else:
                     renames.rename(temporary, path)

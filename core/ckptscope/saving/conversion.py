@@ -27,7 +27,7 @@ from ckptscope.saving.balance import Trail
 from ckptscope.saving.ledger import WHOLE_FILE, Ledger, Reason
 from ckptscope.saving.plain_objects import Arguments, plain_object
 from ckptscope.saving.plain_values import PlainValue, plain_array, plain_form, plain_settings
-from ckptscope.saving.remap import Retagger
+from ckptscope.saving.retagging import Retagger
 
 T = TypeVar("T")
 Pairs = Iterable[tuple[object, object]]

@@ -33,8 +33,9 @@ def enter_companions(checkpoint: Checkpoint, ledger: Ledger) -> None:
             ledger.notes.add(_COMPANION.text, name)
 
 
-def enter_remap_losses(checkpoint: Checkpoint, ledger: Ledger) -> None:
-    for owner, part in _parts(checkpoint, ""):
+def enter_remap_losses(checkpoint: Checkpoint, ledger: Ledger, name: str = "") -> None:
+    """`name` is the file's in its folder, or empty for the source itself."""
+    for owner, part in _parts(checkpoint, name):
         for remainder in part.remainders:
             if not remainder.survives_remap:
                 _enter(remainder, owner, ledger)

@@ -135,6 +135,11 @@ def apply_row_edits(checkpoint: Checkpoint, edits: Iterable[RowEdit], job: Job) 
     """Raises if an edit makes two keys one, or is of a row that is no key."""
     top = _Row()
     for edit in edits:
+        kind, _, file = edit.path[0].partition(":") if edit.path else ("", "", "")
+        if kind == "companion":
+            raise CkptscopeError(
+                f"{file} is no part of the weights, which are all that an export saves; open it alone."
+            )
         row = top
         for step in edit.path:
             row = row.below.setdefault(step, _Row())

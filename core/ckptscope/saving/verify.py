@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterator
 
 from ckptscope.base.errors import CkptscopeError, Unreadable
@@ -12,7 +14,7 @@ from ckptscope.model.contents.index import Index, NamedTensor
 from ckptscope.model.crcs import failed_crcs
 from ckptscope.model.parallel import parallel_wrappers
 from ckptscope.model.placement import Placement
-from ckptscope.storage.sources import ByteSource
+from ckptscope.storage.sources import ByteSource, FileSource
 
 
 def _failed(what: str) -> CkptscopeError:
@@ -66,6 +68,19 @@ def _same_bytes(first: ByteSource, second: ByteSource, job: Job) -> bool:
     return True
 
 
+def require_crcs(files: list[Checkpoint], job: Job) -> None:
+    if any(any(failed_crcs(file, job)) for file in files):
+        raise CkptscopeError("The source fails its own CRCs, so nothing was saved; run `ckptscope check --verify`.")
+
+
+def check_copied(source: ByteSource, path: str, job: Job) -> None:
+    """The file at `path` has the same bytes."""
+    job.begin("Comparing the data", source.size)
+    with contextlib.closing(FileSource(path)) as copy:
+        if copy.size != source.size or not _same_bytes(source, copy, job):
+            raise _failed(f"{os.path.basename(path)} differs from the source")
+
+
 def check_exported(written: ByteSource, planned: list[NamedTensor], job: Job) -> None:
     """The copy reads back whole, with every tensor that was planned."""
     copy = _reopen(written, job)
@@ -83,8 +98,7 @@ def check_remapped(source: Checkpoint, written: ByteSource, placement: Placement
         if wanted != found:
             raise _failed(f"expected {str(wanted)[:80]}, found {str(found)[:80]}")
     if data:
-        if any(failed_crcs(source, job)):
-            raise CkptscopeError("The source fails its own CRCs, so nothing was saved; run `ckptscope check --verify`.")
+        require_crcs([source], job)
         job.begin("Comparing the data", sum(storage.nbytes for each in source.family() for storage in each.storages))
         for old_part, new_part in zip(source.family(), copy.family(), strict=False):
             for old, new in zip(old_part.storages, new_part.storages, strict=False):

@@ -26,10 +26,10 @@ class DiskWatch:
         checkpoint = self._checkpoint
         if is_url(checkpoint.location):
             return "unchanged"
-        if not os.path.exists(checkpoint.location):
+        if not os.path.exists(checkpoint.whole_location):
             return "deleted"
         try:
-            for member in checkpoint.family():
+            for member in (each for file in checkpoint.with_companions() for each in file.family()):
                 for source in member.sources:
                     source.check_in_place()
         except CkptscopeError as error:
@@ -40,8 +40,10 @@ class DiskWatch:
 
     def _list_parts(self) -> dict[str, Version]:
         """Covers what no open source does, such as a missing shard that arrives."""
-        paths, location = set(self._checkpoint.files), self._checkpoint.location
-        if self._checkpoint.container.is_folder and not is_url(location):
+        paths, location = set(self._checkpoint.files), self._checkpoint.whole_location
+        if self._checkpoint.folder:
+            paths.update(file for name, file in self._checkpoint.companions.items() if name.endswith(_PARTS))
+        if (self._checkpoint.container.is_folder or self._checkpoint.folder) and not is_url(location):
             with contextlib.suppress(OSError):
                 paths.update(os.path.join(location, name) for name in os.listdir(location) if name.endswith(_PARTS))
         parts = {}

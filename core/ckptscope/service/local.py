@@ -71,7 +71,8 @@ class LocalService:
 
     def _tensor(self, handle: int, row: int, path: RowPath) -> Tensor:
         checkpoint, tree, *_ = self._file(handle)
-        checkpoint.check_unchanged()
+        for each in checkpoint.with_companions():
+            each.check_unchanged()
         node = tree.find(path) if path else tree.nodes[row]
         if node is None or node.tensor is None:
             raise CkptscopeError("That row is not a tensor; select one in the tree.")
@@ -86,19 +87,20 @@ class LocalService:
         with contextlib.ExitStack() as closer:
             with collector_paused():
                 checkpoint = _open_until(closer, request.location, job)
+                files = checkpoint.with_companions(job)
                 watch = DiskWatch(checkpoint)
                 tree = Tree(checkpoint)
-            parts = find_parts(checkpoint)
+            parts = [part.name for part in find_parts(checkpoint)[:50] if part.name and part.role in ("model", "EMA")]
             opened = functools.partial(
                 requests.Opened,
                 # A window of release 0.1.0 takes only a number; `parameters_unknown` tells the others.
                 summary=replace(summarise(checkpoint), parameters=checkpoint.parameters or 0),
                 reopen=sources.redact(sources.normalise(request.location)),
-                folder=sources.parent(checkpoint.location) if checkpoint.files else os.path.expanduser("~"),
-                named_devices=tuple(named_devices(checkpoint)),
+                folder=sources.parent(checkpoint.whole_location) if checkpoint.files else os.path.expanduser("~"),
+                named_devices=tuple(named_devices(*files)),
                 no_remap=checkpoint.why_not_remappable(),
                 weights=weights_name(checkpoint),
-                parts=tuple(part.name for part in parts[:50] if part.name and part.role in ("model", "EMA")),
+                parts=(*(checkpoint.folder.components if checkpoint.folder else ()), *parts),
                 view=tree.view(Order(), (), (), _FIRST_ROWS),
                 edits_keys=True,
                 described_model=described_model(checkpoint),

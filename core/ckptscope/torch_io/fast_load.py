@@ -137,6 +137,6 @@ def load(file: Loadable, options: Options) -> object:
         is_distributed = checkpoint.container.is_folder and not checkpoint.container.is_sharded
         if is_distributed:
             join_chunks(checkpoint)
-        if is_distributed or options.select:
+        if is_distributed or options.select or checkpoint.container.has_components:
             return _load_from_records(checkpoint, options)
         return _load_as_saved(checkpoint, options)

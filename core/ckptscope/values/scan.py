@@ -21,7 +21,8 @@ def is_remote(checkpoint: Checkpoint) -> bool:
 
 def is_cheap(checkpoint: Checkpoint) -> bool:
     """Whether it may be read through unasked. A compressed file counts as what it unpacks to."""
-    return not is_remote(checkpoint) and max(checkpoint.size, checkpoint.tensor_bytes) < _CHEAP_BYTES
+    size = sum(max(each.size, each.tensor_bytes) for each in checkpoint.with_companions())
+    return not is_remote(checkpoint) and size < _CHEAP_BYTES
 
 
 def may_hold_nan(tensor: Tensor) -> bool:
@@ -35,7 +36,8 @@ def read_through(checkpoint: Checkpoint, job: Job) -> None:
     from ckptscope.values.statistics import count_non_finite
 
     known = checkpoint.non_finite
-    unread = {t.identity: t for _, t in checkpoint.tensors if may_hold_nan(t) and t.identity not in known}
+    tensors = (tensor for each in checkpoint.with_companions(job) for _, tensor in each.tensors)
+    unread = {t.identity: t for t in tensors if may_hold_nan(t) and t.identity not in known}
     job.begin("Looking for NaN and Inf", sum(tensor.nbytes for tensor in unread.values()))
     checkpoint.check_unchanged()
     for identity, tensor in unread.items():

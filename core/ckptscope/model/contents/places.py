@@ -42,7 +42,8 @@ def storage_tags(checkpoint: Checkpoint) -> Counter[str]:
     return Counter(s.device for each in checkpoint.family() for s in each.storages if s.device)
 
 
-def named_devices(checkpoint: Checkpoint) -> list[str]:
-    """Every device that the file names anywhere."""
-    found = {*storage_tags(checkpoint), *(p.device for p in other_places(checkpoint) if p.kind != "class")}
+def named_devices(*files: Checkpoint) -> list[str]:
+    """Every device that the files name anywhere."""
+    found = {device for file in files for device in storage_tags(file)}
+    found |= {place.device for file in files for place in other_places(file) if place.kind != "class"}
     return sorted(found - {"meta"}, key=natural_key)

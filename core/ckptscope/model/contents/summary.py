@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Summary:
     """`parameters` counts the model's alone, and `elements` those of every tensor.
 
-    Where the first cannot be told, `parameters_unknown` says why.
+    Where the first cannot be told, `parameters_unknown` says why. Of a folder with companions, such as an
+    optimizer, all the figures are the weights'.
     """
 
     name: str
@@ -31,6 +32,8 @@ class Summary:
     is_folder: bool = False
     elements: int | None = None
     parameters_unknown: str = field(default="", metadata=RARE)
+    companion_count: int = field(default=0, metadata=RARE)
+    companion_devices: tuple[str, ...] = field(default=(), metadata=RARE)
 
     def _parameters_in_words(self) -> str:
         if self.parameters is None or self.parameters_unknown:
@@ -44,21 +47,33 @@ class Summary:
         if self.tensor_count:
             facts += [self._parameters_in_words(), format_bytes(self.tensor_bytes)]
             facts.append(f"saved on {listed(self.devices)}" if self.devices else "no device recorded")
+        if self.companion_count:
+            where = f" on {listed(self.companion_devices)}" if self.companion_devices else ""
+            facts.append(counted(self.companion_count, "companion") + where)
         return " · ".join(facts)
 
 
+def saved_devices(*checkpoints: Checkpoint) -> tuple[str, ...]:
+    """Those of their tensors."""
+    devices = {tensor.device for checkpoint in checkpoints for tensor in tensors_of(checkpoint.tensors)}
+    return tuple(sorted(filter(None, devices), key=natural_key))
+
+
 def summarise(checkpoint: Checkpoint) -> Summary:
-    devices = sorted(filter(None, {tensor.device for tensor in tensors_of(checkpoint.tensors)}), key=natural_key)
+    folder = checkpoint.folder
+    companions = folder.companions() if folder else []
     return Summary(
-        name=checkpoint.name,
-        location=checkpoint.location,
+        name=folder.name if folder else checkpoint.name,
+        location=checkpoint.whole_location,
         format=checkpoint.format,
         file_bytes=checkpoint.size,
         tensor_bytes=checkpoint.tensor_bytes,
         tensor_count=len(checkpoint.tensors),
         parameters=checkpoint.parameters,
-        devices=tuple(devices),
-        is_folder=checkpoint.container.is_folder,
+        devices=saved_devices(checkpoint),
+        is_folder=checkpoint.container.is_folder or folder is not None,
         elements=checkpoint.elements,
         parameters_unknown=checkpoint.census.why_unknown,
+        companion_count=len(companions),
+        companion_devices=saved_devices(*folder.opened) if folder else (),
     )

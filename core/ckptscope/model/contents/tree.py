@@ -35,7 +35,8 @@ class Tree:
     def __init__(self, checkpoint: Checkpoint) -> None:
         built = Builder(checkpoint)
         self.nodes, self._tied = built.nodes, built.tied
-        self._index, self._census = checkpoint.index, checkpoint.census
+        self._census = checkpoint.census
+        self._tensor_count = sum(len(each.tensors) for each in checkpoint.with_companions())
         self._matching = functools.lru_cache(2)(self._match)
         self._children = functools.lru_cache(64)(self._ordered_children)
         self._steps = functools.lru_cache(64)(self._children_by_step)
@@ -184,7 +185,7 @@ class Tree:
                     pages.append(self.page(parent, order, 0, needed.get(parent, PAGE_ROWS)))
                     used += len(pages[-1].rows)
             level = [row.id for page in pages[first:] for row in page.rows if row.children]
-        matches = self._matching(order.filter).leaves if order.filter.strip() else len(self._index.tensors)
+        matches = self._matching(order.filter).leaves if order.filter.strip() else self._tensor_count
         return View(tuple(pages), tuple(node.id for node in selected), matches, self._figures(self.nodes[0], order)[1])
 
 

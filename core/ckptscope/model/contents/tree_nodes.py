@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.base.text import counted
 from ckptscope.model.checkpoint import Checkpoint
@@ -16,9 +16,14 @@ from ckptscope.model.contents.weights import find_parts
 from ckptscope.model.records import Device, Instance
 from ckptscope.model.tensors import Tensor
 
+if TYPE_CHECKING:
+    from ckptscope.model.folders import Companion
+
 _MOST_PLAIN_CHILDREN = 2000
 _MOST_GROUP_LEVELS = 16
 MIXED = "mixed"
+# The kind of a row that stands for another file of the folder.
+COMPANION = "companion"
 
 
 class Node:
@@ -107,9 +112,8 @@ class Builder:
     """`nodes` has the root first and each parent before its children. `tied` has each tensor's rows."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._owners = state_owners(checkpoint.index, checkpoint.census)
-        self._index = checkpoint.index
-        self._roles = {part.name: part.role for part in find_parts(checkpoint)}
+        self._read_from(checkpoint)
+        self._roles: dict[str, str] = {part.name: part.role for part in find_parts(checkpoint)}
         self.nodes = [Node(0, None, "", "", "root")]
         self.tied: dict[object, list[Node]] = {}
         self._expanded: set[int] = set()
@@ -125,7 +129,29 @@ class Builder:
             node = self._new(self.nodes[0], name, name, "metadata")
             node.detail = "metadata"
             self._fill(node, table)
+        if checkpoint.folder:
+            self._add_companions(checkpoint.folder.companions())
         self._total(checkpoint.census.counts)
+
+    def _read_from(self, checkpoint: Checkpoint) -> None:
+        self._owners = state_owners(checkpoint.index, checkpoint.census)
+        self._index = checkpoint.index
+
+    def _add_companions(self, companions: list[Companion]) -> None:
+        """Each has a row under its file's name, inside one for its subfolder."""
+        subfolders = {"": self.nodes[0]}
+        for companion in companions:
+            place, _, name = companion.file.rpartition("/")
+            if place not in subfolders:
+                subfolders[place] = self._new(self.nodes[0], f"{place}/", f"{place}/", COMPANION)
+            parent = subfolders[place]
+            if companion.checkpoint is None:
+                node = self._new(parent, name, companion.file, COMPANION)
+                node.detail, node.missing = f"cannot be read · {companion.error}", True
+                continue
+            self._read_from(companion.checkpoint)
+            self._roles = {companion.file: companion.role}
+            self._add(parent, name, companion.file, companion.checkpoint.root, COMPANION)
 
     def _new(self, parent: Node, text: str, key: str, kind: str) -> Node:
         node = Node(len(self.nodes), parent, text, key, kind)

@@ -1,0 +1,142 @@
+"""A trainer's folder is opened, checked and remapped as one thing."""
+
+import argparse
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+import ckptscope
+from ckptscope.errors import CkptscopeError
+from ckptscope.model.contents.tree import Tree
+from support import files
+from support.training_folders import contents, trainer_folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return trainer_folder(tmp_path / "checkpoint-1")
+
+
+def codes(path, **options):
+    return {(found.code, found.severity) for found in ckptscope.check(path, on="cpu", **options).findings}
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-200])
+
+
+def test_the_weights_keep_their_names_and_the_companions_are_listed(folder):
+    info = files.run_json("info", folder)
+    assert sorted(tensor["name"] for tensor in info["tensors"]) == ["bias", "weight"]
+    assert info["parameters"] == 15
+    roles = {each["file"]: each["role"] for each in info["companions"]}
+    assert roles == {"optimizer.pt": "optimizer", "rng_state.pth": "RNG", "scheduler.pt": "scheduler"}
+
+
+def test_one_file_of_the_folder_opens_alone(folder):
+    assert not ckptscope.info(folder / "model.safetensors").companions
+    assert not ckptscope.info(folder / "optimizer.pt").companions
+
+
+def test_the_tree_has_the_companions(folder):
+    with ckptscope.open(folder) as checkpoint:
+        tensors = {node.key for node in Tree(checkpoint).nodes if node.tensor}
+    assert {"weight", "optimizer.pt.state.0.exp_avg", "rng_state.pth.cpu"} <= tensors
+
+
+def test_check_names_the_file_that_cannot_load_and_a_remap_cures_it(folder, tmp_path):
+    report = ckptscope.check(folder, on="cpu")
+    [found] = report.findings
+    assert (found.code, found.companion) == ("device-missing", "optimizer.pt")
+    assert f"remap {folder} fixed --to cpu" in report.fix_command
+    ckptscope.remap(folder, tmp_path / "fixed", "cpu", verify=True)
+    assert not codes(tmp_path / "fixed")
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin", "adapter_model.bin", "mine.pt"])
+def test_a_remap_rewrites_what_names_a_device_and_copies_the_rest(tmp_path, weights):
+    folder, copy = trainer_folder(tmp_path / "checkpoint-1", weights=weights), tmp_path / "copy"
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer" / "vocab.txt").write_text("a")
+    before = contents(folder)
+    ckptscope.remap(folder, copy, "cpu")
+    assert contents(folder) == before
+    rewritten = {name for name, data in before.items() if contents(copy)[name] != data}
+    assert rewritten == {"optimizer.pt", weights} - {"model.safetensors"}
+    for name in rewritten:
+        files.assert_same(torch.load(copy / name), torch.load(folder / name, "cpu"))
+
+
+def test_rng_state_stays_on_the_cpu(folder, tmp_path):
+    ckptscope.remap(folder, tmp_path / "copy", "cuda:1")
+    assert "cuda:1" in files.tags_of(tmp_path / "copy" / "optimizer.pt")
+    assert files.tags_of(tmp_path / "copy" / "rng_state.pth") == {"cpu"}
+
+
+def test_a_remap_in_place_keeps_every_other_file(folder):
+    (folder / ".git").mkdir()
+    (folder / ".git" / "HEAD").write_text("main")
+    before = contents(folder)
+    ckptscope.remap(folder, folder, map={"cuda:0": "cpu"}, force=True)
+    after = contents(folder)
+    assert {name for name in {*before, *after} if before.get(name) != after.get(name)} == {"optimizer.pt"}
+    assert os.listdir(folder.parent) == [folder.name]
+
+
+def test_a_folder_that_holds_other_checkpoints_is_never_replaced(folder):
+    trainer_folder(folder / "checkpoint-2")
+    before = contents(folder)
+    with pytest.raises(CkptscopeError, match="would lose"):
+        ckptscope.remap(folder, folder, "cpu", force=True)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["copy", "checkpoint-1"])
+def test_a_failed_remap_leaves_nothing(folder, tmp_path, name):
+    before = contents(tmp_path)
+    with mock.patch("ckptscope.saving.retagging.retag", side_effect=OSError(28, "full")), pytest.raises(CkptscopeError):
+        ckptscope.remap(folder, tmp_path / name, "cpu", force=True)
+    assert contents(tmp_path) == before
+    assert os.listdir(tmp_path) == [folder.name]
+
+
+def test_a_cut_optimizer_is_found_and_stops_a_remap_but_not_an_export(folder, tmp_path):
+    cut(folder / "optimizer.pt")
+    assert ("truncated", "error") in codes(folder)
+    with pytest.raises(CkptscopeError, match=r"optimizer\.pt is not whole"):
+        ckptscope.remap(folder, tmp_path / "copy", "cpu")
+    assert ckptscope.export(folder, tmp_path / "weights.pth").tensors == 2
+
+
+def test_a_companion_that_would_run_code_is_found(tmp_path):
+    class Runs:
+        def __reduce__(self):
+            return os.system, (f"touch {tmp_path / 'ran'}",)
+
+    folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
+    torch.save(Runs(), folder / "training_args.bin")
+    assert ("dangerous-call", "error") in codes(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_scheduler_that_the_safe_loader_refuses(tmp_path):
+    folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
+    torch.save(argparse.Namespace(), folder / "training_args.bin")
+    assert not codes(folder)
+    torch.save({"options": argparse.Namespace()}, folder / "scheduler.pt")
+    assert codes(folder) == {("weights-only", "error")}
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt"])
+def test_half_of_the_state_is_missing(tmp_path, name):
+    folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
+    (folder / name).unlink()
+    assert codes(folder) == {("missing-companion", "warning")}
+
+
+def test_the_trainers_state_is_cut(tmp_path):
+    folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
+    (folder / "trainer_state.json").write_text('{"global_step":')
+    assert codes(folder) == {("corrupt", "error")}
