@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ckptscope.api.opening import open
     from ckptscope.api.remapping import remap
     from ckptscope.api.saved import open_comparison
+    from ckptscope.api.several import FileReport, Reports
     from ckptscope.api.tracing import trace
     from ckptscope.base.errors import (
         AccessRefused,
@@ -91,6 +92,7 @@ __all__ = [
     "Diagnosis",
     "Diff",
     "Failure",
+    "FileReport",
     "Finding",
     "Fix",
     "Forecast",
@@ -115,6 +117,7 @@ __all__ = [
     "Remark",
     "Repairs",
     "Report",
+    "Reports",
     "Run",
     "RunCheckpoint",
     "RunUpdate",
@@ -162,6 +165,7 @@ _NAMES_BY_MODULE = {
     "api.opening": "open",
     "api.remapping": "remap",
     "api.saved": "open_comparison",
+    "api.several": "FileReport Reports",
     "api.tracing": "trace",
     "base.errors": "AccessRefused Cancelled CkptscopeError DestinationExists DeviceMissing Failure "
     "OutOfResource Unreadable UsageError",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar, overload
 
 from ckptscope.api.machines import Machines
 from ckptscope.api.opening import (
@@ -25,6 +27,11 @@ from ckptscope.findings import report as reporting
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.storage import sources
+
+if TYPE_CHECKING:
+    from ckptscope.api.several import Reports
+
+S = TypeVar("S", bound=Source)
 
 
 def run_check(
@@ -49,9 +56,53 @@ def run_check(
     return replace(report, fix_command=report.fix.command_line(location, is_folder))
 
 
-@guarded()
+def _check_source(
+    path: Source, against: Source | None, options: CheckOptions, machines: Machines, job: Job, *, alone: bool
+) -> Report:
+    typed = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
+    with contextlib.ExitStack() as stack:
+        try:
+            checkpoint = stack.enter_context(opened(path, job, alone=alone))
+        except Unreadable as error:
+            name = path.name if isinstance(path, Checkpoint) else sources.base_name(typed)
+            return reporting.unreadable_report(error, name)
+        other = stack.enter_context(opened(against, job, alone=alone)) if against and not options.model else None
+        return run_check(checkpoint, options, machines, job, typed, against=other)
+
+
+@overload
 def check(
     path: Source,
+    *,
+    on: object = ...,
+    verify: bool = ...,
+    model: str | None = ...,
+    against: Source | None = ...,
+    select: str | None = ...,
+    python: Path | None = ...,
+    trust: bool = ...,
+    alone: bool = ...,
+    progress: OnProgress | None = ...,
+    cancel: CancelToken | None = ...,
+) -> Report: ...
+@overload
+def check(
+    path: list[S] | tuple[S, ...] | Iterator[S],
+    *,
+    on: object = ...,
+    verify: bool = ...,
+    model: str | None = ...,
+    against: Source | None = ...,
+    select: str | None = ...,
+    python: Path | None = ...,
+    trust: bool = ...,
+    alone: bool = ...,
+    progress: OnProgress | None = ...,
+    cancel: CancelToken | None = ...,
+) -> Reports: ...
+@guarded()
+def check(
+    path: Source | list[S] | tuple[S, ...] | Iterator[S],
     *,
     on: object = None,
     verify: bool = False,
@@ -63,11 +114,11 @@ def check(
     alone: bool = False,
     progress: OnProgress | None = None,
     cancel: CancelToken | None = None,
-) -> Report:
+) -> Report | Reports:
     """Says whether a checkpoint will load, and why not, as `ckptscope check` does.
 
     Args:
-        path: A file, a folder of shards, a URL, or an open checkpoint.
+        path: A file, a folder of shards, a URL, or an open checkpoint; or a list of those.
         on: Ask about a machine with this device; "cpu" means one with no GPU. By default, about this one.
         verify: Read every byte, for CRC failures, NaN and Inf.
         model: Match the keys against your model, named as "net.py:Net(3)" or "package.module:Name".
@@ -80,6 +131,7 @@ def check(
 
     Returns:
         A `Report`. A file that cannot be read gives a report too, with `error` set.
+        For a list, `Reports`, whose `files` has a report for each.
 
     Example:
         for finding in ckptscope.check("model.pth", on="cpu").findings:
@@ -95,12 +147,13 @@ def check(
         python=optional_path(python),
         trust=trust,
     )
-    typed = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
-    with contextlib.ExitStack() as stack:
-        try:
-            checkpoint = stack.enter_context(opened(path, job, alone=alone))
-        except Unreadable as error:
-            name = path.name if isinstance(path, Checkpoint) else sources.base_name(typed)
-            return reporting.unreadable_report(error, name)
-        other = stack.enter_context(opened(against, job, alone=alone)) if against and not model else None
-        return run_check(checkpoint, options, Machines(), job, typed, against=other)
+    machines = Machines()
+
+    def check_one(source: Source) -> Report:
+        return _check_source(source, against, options, machines, job, alone=alone)
+
+    if not isinstance(path, (list, tuple, Iterator)):
+        return check_one(path)
+    from ckptscope.api.several import check_each
+
+    return check_each(list(path), check_one)

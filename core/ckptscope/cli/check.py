@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,9 @@ from ckptscope.cli._options import (
 )
 from ckptscope.findings.model import ERROR, Report
 
+if TYPE_CHECKING:
+    from ckptscope.api.several import Reports
+
 
 def _print_report(report: Report) -> None:
     # The rest of the verdict repeats the first finding.
@@ -31,8 +34,16 @@ def _print_report(report: Report) -> None:
         shared.say("", f"To fix{but}: {report.fix_command}")
 
 
+def _print_several(reports: Reports) -> None:
+    for report in reports.files:
+        shared.say(f"== {report.file}")
+        _print_report(report)
+        shared.say("")
+    shared.say(reports.verdict)
+
+
 @click.command()
-@click.argument("file", type=LOCATION)
+@click.argument("files", metavar="FILE...", type=LOCATION, nargs=-1, required=True)
 @click.option("--on", metavar="DEVICE", help="Ask about a machine with this device; cpu means no GPU.")
 @click.option("--verify", is_flag=True, help="Read every byte, for CRC failures, NaN and Inf.")
 @click.option("--against", metavar="FILE", type=LOCATION, help="Match the keys against another checkpoint.")
@@ -42,12 +53,18 @@ def _print_report(report: Report) -> None:
 @python_option
 @alone_option
 @json_option
-def command(file: str, as_json: bool, **options: Any) -> int:
-    """Say whether FILE will load, and why not. Exits with 1 if there is an error."""
+def command(files: tuple[str, ...], as_json: bool, **options: Any) -> int:
+    """Say whether each FILE will load, and why not. Exits with 1 if there is an error."""
+    result: Report | Reports
     with shared.progress_bar() as progress:
-        report = ckptscope.check(file, progress=progress, **options)
+        if len(files) == 1:
+            result = ckptscope.check(files[0], progress=progress, **options)
+        else:
+            result = ckptscope.check(files, progress=progress, **options)
     if as_json:
-        shared.print_json(report)
+        shared.print_json(result)
+    elif isinstance(result, Report):
+        _print_report(result)
     else:
-        _print_report(report)
-    return 1 if report.severity == ERROR else 0
+        _print_several(result)
+    return 1 if result.severity == ERROR else 0
