@@ -15,10 +15,14 @@ def steps(setting: Setting) -> list[Step]:
     pretrained = setting.pretrained
     if pretrained is None or setting.no_pretrained:
         raise NotApplicable(setting.no_pretrained)
+    if setting.device != "cpu" and not pretrained.has_accelerate:
+        raise NotApplicable(
+            "Its device_map needs accelerate; install that beside transformers (pip install accelerate)."
+        )
     arguments = ["folder", f"{pretrained.dtype_keyword}=torch.{pretrained.dtype}"]
     if setting.device_map:
         arguments.append("device_map=device_map")
-    elif pretrained.has_accelerate or setting.device != "cpu":
+    elif pretrained.has_accelerate:
         arguments.append("device_map=device")
     arguments += pretrained.arguments
     if pretrained.runs_own_code:
