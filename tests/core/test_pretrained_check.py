@@ -1,34 +1,22 @@
 """`check --model auto`, held against what the real from_pretrained reports."""
 
 import json
-import os
 
 import pytest
 import torch
 
 import ckptscope
 from ckptscope.errors import CkptscopeError
-from ckptscope.findings import subject
 from ckptscope.model.pretrained import read_pretrained
-from ckptscope.worker import model_check
 from support import files
-from support.hf_folders import add_own_code, edit_config, edit_weights, save_model
+from support.hf_folders import add_own_code, edit_config, edit_weights, inspect_in_process, save_model
 
 transformers = pytest.importorskip("transformers")
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """The worker's code runs here, since a worker takes seconds to import transformers."""
-    from transformers import dynamic_module_utils as modules
-
-    for name in ("get_class_in_module", "get_cached_module_file", "TIME_OUT_REMOTE_CODE"):
-        monkeypatch.setattr(modules, name, getattr(modules, name))
-    monkeypatch.setattr(subject, "inspect_model", lambda spec, states, *_: model_check.inspect_model(spec, states))
-    environment = dict(os.environ)
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
+    inspect_in_process(monkeypatch)
 
 
 def check(path, **options):

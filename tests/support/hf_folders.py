@@ -1,8 +1,14 @@
 """Tiny Hugging Face folders, written by the real transformers, and the edits that people make to them."""
 
 import json
+import os
+from unittest import mock
 
 import torch
+
+from ckptscope.findings import subject
+from ckptscope.loading import implied_model, plan
+from ckptscope.worker import model_check
 
 _DECODER = {
     "vocab_size": 96,
@@ -64,3 +70,19 @@ def add_own_code(folder, marker):
     """Code that the config names, and that makes the file `marker` if it runs."""
     (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
     return edit_config(folder, auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"})
+
+
+def inspect_in_process(monkeypatch):
+    """The worker's look at a model is taken here, since a worker takes seconds to import transformers."""
+    from transformers import dynamic_module_utils as modules
+
+    # A worker changes these, and the environment, for the rest of its life.
+    for name in ("get_class_in_module", "get_cached_module_file", "TIME_OUT_REMOTE_CODE"):
+        monkeypatch.setattr(modules, name, getattr(modules, name))
+
+    def inspect(spec, states, *_):
+        with mock.patch.dict(os.environ):
+            return model_check.inspect_model(spec, states)
+
+    for module in (subject, plan, implied_model):
+        monkeypatch.setattr(module, "inspect_model", inspect)

@@ -26,7 +26,8 @@ def _planned_map(checkpoint: Checkpoint, target: str, sizes: tuple[int, ...], jo
     from ckptscope.loading.plan import LoadPlan
     from ckptscope.loading.results import LoadOptions
 
-    plan = LoadPlan(checkpoint, LoadOptions(target, strategies=("stream",), gpu_sizes=sizes), job).device_plan
+    options = LoadOptions(target, strategies=("stream",), gpu_sizes=sizes)
+    plan = LoadPlan(checkpoint, options, job, implies_model=False).device_plan
     assert plan
     return plan.file_map
 

@@ -9,6 +9,7 @@ from ckptscope.loading.candidate import Candidate as Candidate
 from ckptscope.loading.catalogue import all_strategies, general_strategies, strategy
 from ckptscope.loading.device_plan import ModelLayout
 from ckptscope.loading.fit import given_sizes
+from ckptscope.loading.implied_model import Implied, implied_model
 from ckptscope.loading.libraries import choose_library, why_out_of_reach
 from ckptscope.loading.model_match import ModelMatch, as_picked
 from ckptscope.loading.model_tensors import stand_in_tensors
@@ -40,9 +41,14 @@ _FAMILIAR = "cpu-then-move"
 
 
 class LoadPlan:
-    """What a comparison or a prediction will run: its `candidates`, and those `skipped`."""
+    """What a comparison or a prediction will run: its `candidates`, and those `skipped`.
 
-    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, job: Job | None = None) -> None:
+    For several devices, a folder's config implies the model. With `implies_model` off, no worker is started for that.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, options: LoadOptions, job: Job | None = None, *, implies_model: bool = True
+    ) -> None:
         map_style = next((style for style in MAP_STYLES if style == options.map_location), None)
         if map_style is None:
             raise UsageError(f"map_location can be given as one of: {', '.join(MAP_STYLES)}.")
@@ -60,6 +66,10 @@ class LoadPlan:
             )
         self._why_not_built = ""
         self.built = None if loader == "jit" else self._inspect_model(job or Job())
+        self._implied = Implied()
+        if implies_model and is_several(device) and not self.model:
+            self._implied = implied_model(checkpoint, options, dtype, job or Job())
+            self.built = self._implied.built
         if self.built and self.built.spec:
             self.model = self.built.spec
         name = self._weights_name(loader)
@@ -147,7 +157,9 @@ class LoadPlan:
         try:
             found = Candidate(name, module.TITLE, module.steps(self.setting), "")
         except NotApplicable as error:
-            return Candidate(name, module.TITLE, [], str(error))
+            # Where only from_pretrained can load the file, a strategy's own cure would lead nowhere.
+            is_general = name in general_strategies()
+            return Candidate(name, module.TITLE, [], (is_general and self.match.only_from_pretrained) or str(error))
         if self.match.only_from_pretrained and not found.does("pretrained"):
             return Candidate(name, module.TITLE, [], self.match.only_from_pretrained)
         return found
@@ -224,6 +236,8 @@ class LoadPlan:
             notes.append("The model is built from the file's own names and shapes.")
         elif self._why_not_built:
             notes.append(f"The model could not be examined, so the file's own sizes stand in. {self._why_not_built}")
+        if self._implied.note:
+            notes.append(self._implied.note)
         notes += self.match.notes()
         if any(candidate.does("pretrained") for candidate in self.candidates):
             notes += self.pretrained.notes(self.setting.device)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ckptscope.loading.plan import Candidate, LoadPlan
 from ckptscope.loading.steps import CKPTSCOPE, READ_WEIGHTS, START_DEVICE, imports_of
 from ckptscope.model.devices import canonical, gpus_of
-from ckptscope.model.model_spec import is_auto
 from ckptscope.worker.messages import Block, Guard, Measure, Program, Weights
 
 
@@ -39,11 +38,12 @@ def measure_request(plan: LoadPlan, candidate: Candidate) -> Measure:
         renames=plan.match.renames,
     )
     loads_as_saved = any(effect.place == "saved" for effect in candidate.effects)
+    is_configs_model = bool(plan.model and plan.model.pretrained)
     return Measure(
         program=program,
         weights=weights,
         model=plan.model,
-        pretrained=setting.pretrained if candidate.does("pretrained") or is_auto(plan.options.model) else None,
+        pretrained=setting.pretrained if candidate.does("pretrained") or is_configs_model else None,
         guard=_guard(plan),
         strict=setting.strict,
         devices=gpus_of(setting.device),

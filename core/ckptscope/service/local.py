@@ -166,7 +166,7 @@ class LocalService:
         from ckptscope.loading.catalogue import all_strategies
         from ckptscope.loading.plan import LoadPlan
 
-        plan = LoadPlan(self._file(request.handle).checkpoint, request.options)
+        plan = LoadPlan(self._file(request.handle).checkpoint, request.options, implies_model=False)
         return tuple(requests.StrategyInfo(c.name, c.title, c.obstacle) for c in map(plan.candidate, all_strategies()))
 
     @_answer.register
