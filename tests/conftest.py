@@ -9,6 +9,8 @@ from support import native
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 # The frameworks that write our test files must report to nobody.
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_IMPLICIT_TOKEN="1", DO_NOT_TRACK="1")
+# On a GPU, from_pretrained would otherwise download kernels.
+os.environ["USE_HUB_KERNELS"] = "0"
 if paths := os.environ.get("PYTHONPATH"):
     # A bare checkout runs with PYTHONPATH=core, and some children start in other folders.
     os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
