@@ -14,7 +14,7 @@ from ckptscope.base.moved import FormerNames
 
 if TYPE_CHECKING:
     from ckptscope.api.checking import check
-    from ckptscope.api.describing import ChunkInfo, CompanionInfo, Info, TensorInfo, info
+    from ckptscope.api.describing import ChunkInfo, CompanionInfo, Info, QuantizedWeight, TensorInfo, info
     from ckptscope.api.diffing import diff
     from ckptscope.api.doctoring import doctor
     from ckptscope.api.exporting import export
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from ckptscope.model.contents.places import Place
     from ckptscope.model.format import Format
     from ckptscope.model.indexing import BadIndex
-    from ckptscope.model.layouts import NoValues
+    from ckptscope.model.layouts import CannotDecode, NoValues
     from ckptscope.model.repairs import Fix, Repairs
     from ckptscope.model.tensors import Tensor
     from ckptscope.model.view import AmbiguousName, TensorView, UnknownTensor
@@ -76,6 +76,7 @@ __all__ = [
     "BadIndex",
     "CancelToken",
     "Cancelled",
+    "CannotDecode",
     "Change",
     "Checkpoint",
     "ChunkInfo",
@@ -114,6 +115,7 @@ __all__ = [
     "Place",
     "Problem",
     "Progress",
+    "QuantizedWeight",
     "Remark",
     "Repairs",
     "Report",
@@ -156,7 +158,7 @@ __all__ = [
 # Each name is imported when it is first used, so that a command pays only for what it needs.
 _NAMES_BY_MODULE = {
     "api.checking": "check",
-    "api.describing": "info Info TensorInfo ChunkInfo CompanionInfo",
+    "api.describing": "info Info TensorInfo ChunkInfo CompanionInfo QuantizedWeight",
     "api.diffing": "diff",
     "api.doctoring": "doctor",
     "api.exporting": "export",
@@ -182,7 +184,7 @@ _NAMES_BY_MODULE = {
     "model.contents.places": "Place",
     "model.format": "Format",
     "model.indexing": "BadIndex",
-    "model.layouts": "NoValues",
+    "model.layouts": "CannotDecode NoValues",
     "model.repairs": "Fix Repairs",
     "model.tensors": "Tensor",
     "model.view": "AmbiguousName TensorView UnknownTensor",

@@ -11,6 +11,7 @@ from ckptscope.base.jobs import Job
 from ckptscope.base.resources import guarded
 from ckptscope.model.checkpoint import Checkpoint, Problem
 from ckptscope.model.contents.entries import describe
+from ckptscope.model.contents.index import dotted
 from ckptscope.model.contents.places import Place, other_places
 from ckptscope.model.contents.summary import Summary, saved_devices, summarise
 from ckptscope.model.integrity import damage
@@ -18,6 +19,7 @@ from ckptscope.model.tensors import Tensor
 
 if TYPE_CHECKING:
     from ckptscope.model.folders import Companion
+    from ckptscope.model.quantized.weight import Weight
 
 
 class ChunkInfo(NamedTuple):
@@ -59,6 +61,23 @@ class CompanionInfo(NamedTuple):
     tensors: tuple[TensorInfo, ...] = ()
 
 
+class QuantizedWeight(NamedTuple):
+    """What several of a file's tensors, whose names are in `stored`, stand for together.
+
+    `name`, `shape` and `dtype` are those of the decoded weight. `obstacle` says why it cannot be decoded, if so.
+    """
+
+    name: str
+    scheme: str
+    details: str
+    shape: tuple[int, ...]
+    dtype: str
+    parameters: int
+    nbytes: int
+    stored: tuple[str, ...]
+    obstacle: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Info(Summary):
     """A checkpoint's summary, the devices that it names outside its tensors, its metadata and its tensors.
@@ -71,6 +90,7 @@ class Info(Summary):
     problems: tuple[Problem, ...]
     companions: tuple[CompanionInfo, ...] = ()
     components: tuple[str, ...] = field(default=(), metadata=RARE)
+    quantized: tuple[QuantizedWeight, ...] = field(default=(), metadata=RARE)
     tensors: tuple[TensorInfo, ...] = ()
 
 
@@ -78,7 +98,7 @@ def describe_tensor(name: str, tensor: Tensor) -> TensorInfo:
     storage = tensor.storage
     return TensorInfo(
         name=name,
-        dtype=tensor.dtype,
+        dtype=(tensor.encoding and tensor.layout.scheme) or tensor.dtype,
         shape=tensor.shape,
         device=tensor.device,
         nbytes=tensor.nbytes,
@@ -105,6 +125,20 @@ def _describe_companion(companion: Companion) -> CompanionInfo:
     )
 
 
+def _describe_weight(weight: Weight) -> QuantizedWeight:
+    return QuantizedWeight(
+        name=weight.name,
+        scheme=weight.scheme.name,
+        details=weight.scheme.details,
+        shape=weight.tensor.shape,
+        dtype=weight.tensor.dtype,
+        parameters=weight.tensor.numel,
+        nbytes=weight.nbytes,
+        stored=tuple(dotted(weight.owner, key) for key in weight.stored),
+        obstacle=weight.scheme.obstacle,
+    )
+
+
 def describe_all_but_tensors(checkpoint: Checkpoint) -> Info:
     """Apart, since the command line prints a million tensors without making a record of each."""
     metadata = {
@@ -120,6 +154,7 @@ def describe_all_but_tensors(checkpoint: Checkpoint) -> Info:
         problems=(*checkpoint.problems, *(folder.problems if folder else ())),
         companions=tuple(map(_describe_companion, folder.companions())) if folder else (),
         components=tuple(folder.components) if folder else (),
+        quantized=tuple(map(_describe_weight, checkpoint.quantized)),
     )
 
 

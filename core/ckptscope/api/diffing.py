@@ -20,14 +20,24 @@ from ckptscope.values.results import Diff
 __all__ = ["diff", "run_aligned_diff", "run_diff"]
 
 
+def _decoded(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint, list[str]]:
+    if not first.quantized and not second.quantized:
+        return first, second, []
+    from ckptscope.values.diff_quantized import decoded_for_diff
+
+    (a, of_first), (b, of_second) = decoded_for_diff(first, second), decoded_for_diff(second, first)
+    return a, b, list(dict.fromkeys(of_first + of_second))
+
+
 def run_aligned_diff(
     first: Checkpoint, second: Checkpoint, renames: Sequence[KeyEdit], job: Job
 ) -> tuple[Diff, Iterator[Entry]]:
     """The diff after the renames, and an entry for each of its keys."""
     with parse_errors():
-        first, second, notes = aligned(first, second, renames, job)
+        first, second, of_weights = _decoded(first, second)
+        first, second, of_renames = aligned(first, second, renames, job)
     found, entries = diff_in_detail(first, second, job)
-    return replace(found, notes=(*notes, *found.notes)), entries
+    return replace(found, notes=(*of_weights, *of_renames, *found.notes)), entries
 
 
 @guarded()

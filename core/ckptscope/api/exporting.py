@@ -31,6 +31,7 @@ def export(
     state_dict: bool = False,
     portable: bool = False,
     salvage: bool = False,
+    dequantize: bool = False,
     dtype: object = None,
     compact: bool = True,
     format: str | None = None,
@@ -56,6 +57,7 @@ def export(
         state_dict: Turn each pickled model into its state dict.
         portable: Make a copy that default `torch.load` accepts; on the CPU, unless `to` says otherwise.
         salvage: Keep the whole tensors of a damaged file.
+        dequantize: Decode quantized weights, under the names that the plain model has. It raises if any cannot be.
         dtype: Cast floating-point tensors to this: a name or a `torch.dtype`.
         compact: Keep only the viewed part of each storage.
         format: "torch", "safetensors", or "legacy" for torch before 1.6. By default the name of `dst` decides.
@@ -78,6 +80,7 @@ def export(
         state_dict=state_dict,
         portable=portable,
         salvage=salvage,
+        dequantize=dequantize,
         dtype=optional_text(dtype),
         compact=compact,
         format=format,

@@ -88,7 +88,11 @@ def _print_text(checkpoint: Checkpoint, info: Info) -> None:
     say(info)
     if info.parameters_unknown:
         say(f"The parameters cannot be counted, since {info.parameters_unknown}.")
-    if checkpoint.tensors:
+    if checkpoint.quantized:
+        from ckptscope.cli._quantized import print_quantized
+
+        print_quantized(checkpoint, _cells)
+    elif checkpoint.tensors:
         _print_tensors(checkpoint)
     if info.companions:
         _print_companions(info)

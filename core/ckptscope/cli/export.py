@@ -36,6 +36,7 @@ class _KeepsOrder(click.Command):
 )
 @click.option("--drop", metavar="REGEX", multiple=True, help="Leave out the keys that match. In order with --rename.")
 @click.option("--tie", metavar="NEW=KEY", multiple=True, help="Add the key NEW for the tensor of KEY. Repeatable.")
+@click.option("--dequantize", is_flag=True, help="Decode quantized weights, under the plain model's names.")
 @click.option("--dtype", metavar="D", help="Cast floating-point tensors, to float16 for example.")
 @click.option("--to", metavar="DEVICE", help="The device to save on.")
 @click.option("--format", type=click.Choice(FORMATS), help="legacy is for torch before 1.6. Default: by DST's name.")

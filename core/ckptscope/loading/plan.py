@@ -32,7 +32,7 @@ from ckptscope.model.contents.weights import (
 )
 from ckptscope.model.devices import gpus_of, is_several, parse_targets
 from ckptscope.model.dtypes import is_floating, parse_cast_target
-from ckptscope.model.integrity import require_whole
+from ckptscope.model.integrity import require_loadable
 from ckptscope.model.model_spec import spec_for
 from ckptscope.worker.messages import BuiltModel
 
@@ -58,7 +58,7 @@ class LoadPlan:
         dtype = parse_cast_target(options.dtype) if options.dtype else ""
         self.checkpoint, self.options = checkpoint, options
         self.model = spec_for(options.model, checkpoint, trust=options.trust, dtype=dtype) if options.model else None
-        require_whole(checkpoint)
+        require_loadable(checkpoint)
         loader, no_loader = choose_library(checkpoint, trust=options.trust)
         if loader == "jit" and (dtype or is_several(device)):
             raise UsageError(

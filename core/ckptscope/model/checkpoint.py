@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from ckptscope.base.errors import Severity, closed
 from ckptscope.model.contents.index import Index, NamedTensor, tensors_of
 from ckptscope.model.documents import Document
+from ckptscope.model.dtypes import CODE_DTYPES
 from ckptscope.model.format import Format
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.model.view import AmbiguousName, TensorView, unknown_tensor
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from ckptscope.base.jobs import Job
     from ckptscope.model.contents.census import Census
     from ckptscope.model.folders import Folder
+    from ckptscope.model.quantized.weight import Weight
     from ckptscope.storage.sinks import Sink
 
 
@@ -166,11 +169,40 @@ class Checkpoint:
         return found
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._by_name
+        return isinstance(name, str) and (name in self._by_name or name in self._decoded_by_name)
+
+    @functools.cached_property
+    def quantized(self) -> list[Weight]:
+        """The quantized weights that its tensors make up."""
+        if CODE_DTYPES.isdisjoint(self.index.dtypes) and None not in self._main_storages:
+            return []
+        from ckptscope.model.quantized import weights_of
+
+        return weights_of(self)
+
+    @property
+    def needs_decoding(self) -> bool:
+        """Whether it has weights that torch cannot hold as they are stored, such as GGUF's blocks."""
+        return None in self._main_storages and any(t.encoding and t.layout.scheme for t in tensors_of(self.tensors))
+
+    @functools.cached_property
+    def _decoded_by_name(self) -> dict[str, Tensor]:
+        names = collections.Counter(weight.name for weight in self.quantized)
+        weights = (w for w in self.quantized if names[w.name] == 1 and self._by_name.get(w.name, w.codes) is w.codes)
+        return {weight.name: weight.tensor for weight in weights}
 
     def __getitem__(self, name: str) -> TensorView:
-        """The tensor with this dotted name. Nothing is read until the view is asked for values."""
-        if name not in self:
+        """The tensor with this dotted name. Nothing is read until the view is asked for values.
+
+        A quantized weight goes by the name that it has in the plain model, and its values are decoded.
+        """
+        if isinstance(name, str) and name in self._decoded_by_name:
+            return TensorView(self, name, self._decoded_by_name[name])
+        return self.stored(name)
+
+    def stored(self, name: str) -> TensorView:
+        """As `checkpoint[name]`, but always the tensor as it lies in the file: a quantized weight's packed codes."""
+        if not isinstance(name, str) or name not in self._by_name:
             raise unknown_tensor(name, self._by_name)
         tensor = self._by_name[name]
         if tensor is None:
@@ -198,7 +230,7 @@ class Checkpoint:
         """What each tensor is for."""
         from ckptscope.model.contents.census import Census  # It imports this module.
 
-        return Census(self.root, self.index)
+        return Census(self.root, self.index, self.quantized)
 
     @property
     def parameters(self) -> int | None:
@@ -237,6 +269,11 @@ class Checkpoint:
     def _member_with(self) -> dict[Storage, Checkpoint]:
         members = self.members.values()
         return {storage: member for member in members for each in member.family() for storage in each.storages}
+
+    def file_with(self, tensor: Tensor) -> Checkpoint:
+        """The innermost shard or member that holds a tensor, or else this checkpoint."""
+        member = self._member_with.get(tensor.storage) if tensor.storage else None
+        return member.file_with(tensor) if member else self
 
     def check_current(self, tensor: Tensor) -> None:
         """Like `check_unchanged`, but leaves out the shards that hold no part of `tensor`."""

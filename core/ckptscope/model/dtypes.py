@@ -22,6 +22,11 @@ ITEM_BYTES = {
 # Their shapes count values, several of which share a byte.
 VALUES_PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
 
+# Those in which libraries keep a quantized weight's codes, or the description of them.
+CODE_DTYPES = frozenset(
+    ("uint8", "int8", "int16", "int32", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+)
+
 # The prefix of `torch.FloatStorage` and `torch.FloatTensor`.
 BY_CLASS_PREFIX = {
     "Double": "float64",

@@ -32,3 +32,14 @@ def require_whole(checkpoint: Checkpoint) -> None:
     if found := damage(checkpoint):
         advice = "Get a fresh copy, or keep what is whole with `ckptscope export --salvage`."
         raise CkptscopeError(f"{found} {advice}", "truncated")
+
+
+def require_loadable(checkpoint: Checkpoint) -> None:
+    """Raises unless it is whole, and torch has a dtype for each of its weights."""
+    require_whole(checkpoint)
+    if checkpoint.needs_decoding:
+        raise CkptscopeError(
+            f"torch cannot hold the {checkpoint.format} blocks of {checkpoint.name}; "
+            "load a copy made with `ckptscope export --dequantize`.",
+            "needs-dequantize",
+        )

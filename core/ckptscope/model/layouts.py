@@ -37,6 +37,12 @@ class NoValues(CkptscopeError):
     code = "no-values"
 
 
+class CannotDecode(NoValues):
+    """A quantized weight's scheme has no decoder, or its file does not say all that decoding needs."""
+
+    code = "not-decodable"
+
+
 class Region(NamedTuple):
     """A strided tensor, and the place that it fills in the slice that was asked for."""
 
@@ -48,6 +54,12 @@ class Arrays(Protocol):
     """What a layout is lent in order to read. Each array is new, and has the box's shape."""
 
     def empty(self, dtype: str, box: Box) -> Array: ...
+
+    def indices(self, axis: range) -> Array:
+        """As int64."""
+
+    def table(self, numbers: Sequence[float]) -> Array:
+        """As float32."""
 
     def stored(self, tensor: Tensor, box: Box) -> Array:
         """The elements in a tensor's own storage, with byte order and `conj` and `neg` bits resolved."""
@@ -63,6 +75,8 @@ class Layout:
     """Answers for one tensor what it takes in the file, what is missing, and how to read a slice."""
 
     family: ClassVar[Family]
+    # Of a quantized weight: a name such as NF4, its settings in words, and why it cannot be decoded, if so.
+    scheme = details = obstacle = ""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

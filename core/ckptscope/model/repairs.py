@@ -33,6 +33,7 @@ class Repairs:
     drop: tuple[str, ...] = ()
     format: str | None = None
     tie: tuple[tuple[str, str], ...] = ()
+    dequantize: bool = False
 
     @property
     def key_edits(self) -> tuple[KeyEdit, ...]:

@@ -93,6 +93,11 @@ class TensorView:
         return self._tensor.dtype
 
     @property
+    def scheme(self) -> str:
+        """How a quantized weight is stored, such as "NF4"; its `dtype` is then that of the decoded values."""
+        return self._tensor.layout.scheme
+
+    @property
     def device(self) -> str | None:
         """Where it was saved from, or None in a format that records no devices."""
         return self._tensor.device
@@ -122,8 +127,8 @@ class TensorView:
         """Reads the values, or those that `index` selects, into a new array.
 
         `index` is made of integers, slices, `...` and `None`. bfloat16 and float8 come as the types of
-        `ml_dtypes`, a sparse tensor comes dense, and a quantized one as float32. complex32 is widened to
-        complex64, and float4 to float32 with a last axis of two.
+        `ml_dtypes`, a sparse tensor comes dense, and one of torch's quantized dtypes as float32. complex32
+        is widened to complex64, and float4 to float32 with a last axis of two.
         """
         from ckptscope.values import selected
 

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from ckptscope.base.errors import CkptscopeError
 from ckptscope.base.jobs import Job
 from ckptscope.model import numpy_values
 from ckptscope.model.checkpoint import Checkpoint
@@ -285,6 +286,11 @@ class Converter:
     def _tensor(self, original: object, tensor: Tensor, name: str, *, detach: bool = False) -> object:
         if self._is_lost(tensor):
             return self._drop(original, _CUT)
+        if tensor.encoding and not self._repairs.dequantize and (scheme := tensor.layout.scheme):
+            raise CkptscopeError(
+                f"{name} is stored as {scheme}, for which torch has no dtype; decode such weights with --dequantize.",
+                "needs-dequantize",
+            )
         portable = self._repairs.portable
         if portable and tensor.kind in ("wrapper", "jagged"):
             self._changed("A tensor subclass became a dictionary of what it holds", name)

@@ -101,6 +101,8 @@ class _Export:
             self._root = self._convert(source, extras)
             self._edit_keys()
             self.tensors = flatten(self._root, self.ledger) if as_safetensors else tensors_in(self._root)
+        if edited.settle:
+            edited.settle({self._converter.origins[tensor] for _, tensor in self._converter.tensors}, self.ledger)
         enter_export_losses(checkpoint, self.ledger, keeps_metadata=as_safetensors)
         for name, inner in self._converter.unpacked:
             enter_export_losses(inner, self.ledger, keeps_metadata=False, name=name or "the archive")
@@ -209,6 +211,10 @@ class _Export:
 
 
 def _planned(source: EditedRows, asked: Repairs, damaged: set[Piece], job: Job) -> _Export:
+    if asked.dequantize:
+        from ckptscope.saving.dequantizing import dequantized
+
+        source = dequantized(source, asked)
     repairs = _settled(source, asked)
     try:
         return _Export(source, asked, repairs, damaged, job)

@@ -141,7 +141,7 @@ class StoragePlan:
             self._share(storage, members, dtype, compact)
 
     def _add(self, view: Tensor, members: list[NamedTensor], dtype: str) -> None:
-        old = view.storage or Storage("", view.dtype, 0, None)
+        old = view.storage or Storage("", view.dtype, 0, view.device if view.encoding else None)
         extract = Extract(members[0].name, view, view.dtype if dtype in VALUES_PER_BYTE else dtype)
         storage = Storage("", dtype, extract.nbytes, self._placement.tag(old, dtype))
         storage.present = storage.nbytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class EditedRows(NamedTuple):
     source_names: dict[str, str]
     dropped: tuple[str, ...] = ()
     reach_a_model: bool = False
+    # Is given the tensors that the copy keeps. It may refuse them, or add to the ledger.
+    settle: Callable[[set[Tensor], Ledger], None] | None = None
 
     def enter_in(self, ledger: Ledger) -> None:
         for name in self.dropped:

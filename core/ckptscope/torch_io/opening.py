@@ -14,7 +14,7 @@ from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor
 from ckptscope.model.crcs import CrcWatch, failed_crcs, failed_records
 from ckptscope.model.downloads import confirm_download
-from ckptscope.model.integrity import require_whole
+from ckptscope.model.integrity import require_loadable
 from ckptscope.storage import sources
 from ckptscope.storage.sources.file_objects import BinaryFile, FileObjectSource
 
@@ -48,7 +48,7 @@ def open_whole(file: Loadable) -> Iterator[Checkpoint]:
     """A checkpoint that has all of its data. Raises if it has not."""
     opened = _open_location(file) if isinstance(file, (str, os.PathLike)) else _open_file_object(file)
     with opened as checkpoint:
-        require_whole(checkpoint)
+        require_loadable(checkpoint)
         yield checkpoint
 
 

@@ -139,6 +139,12 @@ class StoredArrays:
     def empty(self, dtype: str, box: Box) -> Array:
         return np.empty([len(axis) for axis in box], element_type(dtype))
 
+    def indices(self, axis: range) -> Array:
+        return np.arange(axis.start, axis.stop, axis.step, dtype=np.int64)
+
+    def table(self, numbers: Sequence[float]) -> Array:
+        return np.array(numbers, np.float32)
+
     def raw(self, tensor: Tensor, box: Box) -> Array:
         """Little-endian elements, with no `conj` or `neg` bit applied."""
         out = np.empty([len(axis) for axis in box], raw_type(tensor.dtype))
@@ -198,4 +204,5 @@ class Reader:
     def read(self, box: Box) -> Array:
         if self.tensor.storage or not all(box):
             return self._arrays.raw(self.tensor, box)
-        return self._layout.read(box, self._arrays).view(raw_type(self.tensor.dtype))
+        with np.errstate(all="ignore"):  # A scale may be NaN or infinite.
+            return self._layout.read(box, self._arrays).view(raw_type(self.tensor.dtype))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckptscope.base.jobs import Job
 from ckptscope.base.text import counted, format_shape
 from ckptscope.model.dtypes import DtypeNotKnown, UnknownDtype
+from ckptscope.model.layouts import CannotDecode
 from ckptscope.model.tensors import Tensor
 from ckptscope.values.diff_entries import MISSING_DATA, NOT_COMPARED
 from ckptscope.values.gaps import Gaps, measure, same_parts
@@ -18,7 +19,9 @@ def _layout(tensor: Tensor) -> str:
 
 
 def describe_tensor(tensor: Tensor) -> str:
-    return " ".join(filter(None, (tensor.device, _layout(tensor), tensor.dtype, format_shape(tensor.shape))))
+    scheme = tensor.layout.scheme if tensor.encoding else ""
+    dtype = f"{scheme} as {tensor.dtype}" if scheme else tensor.dtype
+    return " ".join(filter(None, (tensor.device, _layout(tensor), dtype, format_shape(tensor.shape))))
 
 
 def _settings(tensor: Tensor) -> list[object]:
@@ -64,6 +67,8 @@ def _compare_data(a: Tensor, b: Tensor, job: Job) -> tuple[Gaps, list[str]]:
     if isinstance(a.dtype, UnknownDtype) and _are_whole_and_alike(a, b):
         differs = _bytes_differ(a, b, job)
         return Gaps(), [f"the bytes differ; ckptscope cannot read {a.dtype} values"] if differs else []
+    if a.encoding and a.layout.obstacle and a.layout.scheme == b.layout.scheme:
+        return Gaps(), [] if same_parts(a, b, job) else [f"the bytes differ; {a.layout.scheme} cannot be decoded"]
     gaps = measure(a, b, job)
     if gaps is None:
         return Gaps(), ["the values are packed differently"]
@@ -92,7 +97,7 @@ def compare_tensors(a: Tensor, b: Tensor, job: Job) -> tuple[Change, Gaps]:
     if a.shape == b.shape and all(has_data):
         try:
             gaps, remarks = _compare_data(a, b, job)
-        except (TooRepetitive, Unsortable, DtypeNotKnown) as refusal:
+        except (TooRepetitive, Unsortable, DtypeNotKnown, CannotDecode) as refusal:
             what.append(NOT_COMPARED)
             remarks = [str(refusal)]
         else:

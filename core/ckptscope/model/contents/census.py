@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ckptscope.model.contents.entries import entries, is_module
 from ckptscope.model.contents.index import Index, NamedTensor, names_of, tensors_of
@@ -14,6 +14,9 @@ from ckptscope.model.contents.roles import is_optimizer, is_rng_state, optimizer
 from ckptscope.model.contents.weights import OPAQUE_KEY, WRAPPER_PREFIXES, is_model, state_dict
 from ckptscope.model.records import Instance, metadata_of
 from ckptscope.model.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ckptscope.model.quantized.weight import Weight
 
 Purpose = Literal["model", "optimizer", "EMA", "RNG", "other"]
 
@@ -162,11 +165,11 @@ def _without_copies(alike: list[Network]) -> list[Network]:
 class Census:
     """`model` is the networks that make up the model. `parameters` is None where `why_unknown` gives a reason."""
 
-    def __init__(self, root: object, index: Index) -> None:
-        self._index = index
+    def __init__(self, root: object, index: Index, quantized: Sequence[Weight] = ()) -> None:
+        self._index, self._quantized = index, quantized
         self._purposes: dict[Tensor, Purpose] = dict.fromkeys(optimizer_state(index), "optimizer")
-        for name, tensor in (named for named in index.tensors if named.tensor.dtype == "uint8"):
-            if is_rng_state(name, tensor):
+        for name, tensor in index.tensors if "uint8" in index.dtypes else ():
+            if tensor.dtype == "uint8" and is_rng_state(name, tensor):
                 self._purposes[tensor] = "RNG"
         self.model: list[Network] = []
         # How many parameters each tensor holds. Buffers and scales are left out.
@@ -206,10 +209,11 @@ class Census:
         for network in self.model:
             tensors = network.tensors
             if is_module(network.value) and all(tensor.kind != "quantized" for _, tensor in tensors):
-                tensors = [named for named in tensors if named.tensor.is_parameter]
+                codes = {weight.codes for weight in self._quantized}
+                tensors = [named for named in tensors if named.tensor.is_parameter or named.tensor in codes]
             elif buffers:
                 tensors = [named for named in tensors if named.name not in buffers]
-            self.counts |= count_parameters(tensors)
+            self.counts |= count_parameters(tensors, self._quantized)
         return _total(self.counts)
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
@@ -84,6 +85,10 @@ class Index:
                 elif isinstance(value, (bytes, bytearray)):
                     value = self._blobs.get(bytes(value), value)
         return value.as_tensor() if isinstance(value, Storage) else value
+
+    @functools.cached_property
+    def dtypes(self) -> set[str]:
+        return {tensor.dtype for tensor in tensors_of(self.tensors)}
 
     def name_of(self, container: object) -> str | None:
         found = self._containers.get(id(container))

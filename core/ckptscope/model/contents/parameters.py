@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ckptscope.model.contents.index import Index, NamedTensor, tensors_of
 from ckptscope.model.dtypes import ITEM_BYTES, UnknownDtype, is_floating
 from ckptscope.model.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ckptscope.model.quantized.weight import Weight
 
 _TRAINABLE = {dtype for dtype, size in ITEM_BYTES.items() if size > 1 and (is_floating(dtype) or "complex" in dtype)}
 _NEVER_WEIGHTS = {"int64", "bool"}
@@ -15,8 +20,7 @@ _BUFFERS = (
     *("running_mean", "running_var", "num_batches_tracked", "inv_freq", "cos_cached", "sin_cached", "position_ids"),
     *("masked_bias", "attn_mask", "causal_mask", "weight_mask", "bias_mask", "weight_u", "._u", "._v", "_extra_state"),
 )
-_BESIDE_A_4_BIT_WEIGHT = ".quant_state.bitsandbytes__"
-_CODES = r"weight(_packed)?$|blocks$|^(W_q|codes)$"
+_CODES = r"weight(_packed)?$|blocks$|qdata$|^(W_q|codes)$"
 
 
 class Uncountable(Exception):
@@ -34,31 +38,36 @@ def _buffer_names(tensors: list[NamedTensor]) -> set[str]:
     return names | {name for name, tensor in masks if len(tensor.shape) == 4 and tensor.shape[:2] == (1, 1)}
 
 
-def count_parameters(tensors: list[NamedTensor]) -> dict[Tensor, int]:
-    """How many parameters each tensor of a state dict holds, for those that hold any."""
+def count_parameters(tensors: list[NamedTensor], quantized: Sequence[Weight] = ()) -> dict[Tensor, int]:
+    """How many parameters each tensor of a state dict holds, for those that hold any.
+
+    Those of a weight in `quantized` are counted with its codes.
+    """
     if buffers := _buffer_names(tensors):
         tensors = [named for named in tensors if named.name not in buffers]
     if {tensor.dtype for tensor in tensors_of(tensors)} <= _TRAINABLE | _NEVER_WEIGHTS:
         return {tensor: tensor.geometry.numel for tensor in tensors_of(tensors) if tensor.dtype in _TRAINABLE}
-    return _count_quantized([named for named in tensors if named.dtype not in _NEVER_WEIGHTS])
+    known = {tensor: 0 for weight in quantized for tensor in weight.stored.values()}
+    known |= {weight.codes: weight.tensor.numel for weight in quantized}
+    return _count_quantized([named for named in tensors if named.dtype not in _NEVER_WEIGHTS], known)
 
 
-def _count_quantized(tensors: list[NamedTensor]) -> dict[Tensor, int]:
+def _count_quantized(tensors: list[NamedTensor], known: dict[Tensor, int]) -> dict[Tensor, int]:
     from ckptscope.model.contents.quantization import quantization_data  # Its patterns are slow to compile.
 
-    four_bit = {name.partition(_BESIDE_A_4_BIT_WEIGHT)[0] for name, _ in tensors if _BESIDE_A_4_BIT_WEIGHT in name}
     scales_and_codes = quantization_data(Index(dict(tensors), {}, {}))
     counts = {}
     for name, tensor in tensors:
         leaf = name.rpartition(".")[2]
         if isinstance(tensor.dtype, UnknownDtype):
             raise Uncountable(f"ckptscope does not know how many values an element of {tensor.dtype} holds")
-        if name in four_bit:
-            counts[tensor] = 2 * tensor.nbytes
+        if tensor in known:
+            if known[tensor]:
+                counts[tensor] = known[tensor]
         elif tensor.kind in ("quantized", "encoded"):
             counts[tensor] = tensor.numel
         elif tensor.dtype in _TRAINABLE:
-            is_bias = leaf == "bias" or leaf.isdigit()
+            is_bias = leaf == "bias" or leaf.endswith("_bias") or leaf.isdigit()
             if is_bias or tensor not in scales_and_codes:
                 counts[tensor] = tensor.numel
         elif is_floating(tensor.dtype):

@@ -31,6 +31,8 @@ class Summary:
     devices: tuple[str, ...]
     is_folder: bool = False
     elements: int | None = None
+    # The schemes of its quantized weights, such as NF4.
+    schemes: tuple[str, ...] = field(default=(), metadata=RARE)
     parameters_unknown: str = field(default="", metadata=RARE)
     companion_count: int = field(default=0, metadata=RARE)
     companion_devices: tuple[str, ...] = field(default=(), metadata=RARE)
@@ -46,6 +48,8 @@ class Summary:
         facts = [self.name, self.format, counted(self.tensor_count, "tensor")]
         if self.tensor_count:
             facts += [self._parameters_in_words(), format_bytes(self.tensor_bytes)]
+            if self.schemes:
+                facts.insert(-1, listed(self.schemes))
             facts.append(f"saved on {listed(self.devices)}" if self.devices else "no device recorded")
         if self.companion_count:
             where = f" on {listed(self.companion_devices)}" if self.companion_devices else ""
@@ -70,6 +74,7 @@ def summarise(checkpoint: Checkpoint) -> Summary:
         tensor_bytes=checkpoint.tensor_bytes,
         tensor_count=len(checkpoint.tensors),
         parameters=checkpoint.parameters,
+        schemes=tuple(dict.fromkeys(weight.scheme.name for weight in checkpoint.quantized)),
         devices=saved_devices(checkpoint),
         is_folder=checkpoint.container.is_folder or folder is not None,
         elements=checkpoint.elements,
