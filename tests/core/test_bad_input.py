@@ -48,7 +48,7 @@ FOREIGN = {
     r"117.7 MiB.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 123456789\n",
     "web page titled 'Quota exceeded'": b"<!DOCTYPE html><html><title>Quota exceeded</title>",
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(9),
-    "GGUF": b"GGUF\3\0\0\0" + bytes(9),
+    "GGML": b"tjgg\3\0\0\0" + bytes(9),
     "ONNX": b"\x08\x07\x12\x07pytorch",
     "NumPy archive": npz(),
     "text that starts": b"Entry not found",

@@ -13,7 +13,7 @@ _GIT_LFS = b"version https://git-lfs"
 _OF_A_RUN = r"(?i).*(checkpoint|ckpt|step|epoch|iter)|version_\d|lightning_logs"
 _SIGNATURES = [
     (rb"\x89HDF", "an HDF5 file, as Keras writes", "open it with Keras or h5py"),
-    (rb"GGUF|lmgg|tjgg", "a GGUF model", "open it with llama.cpp"),
+    (rb"lmgg|tjgg", "a GGML model, from before GGUF", "convert it to GGUF with llama.cpp"),
     (rb"\x93NUMPY", "a NumPy array", "open it with numpy.load"),
     (rb"....TFL3", "a TensorFlow Lite model", "open it with LiteRT or Netron"),
     (rb"....PTMF", "a PyTorch Mobile flatbuffer", "open the TorchScript file that it was made from"),

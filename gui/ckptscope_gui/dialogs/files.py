@@ -15,7 +15,7 @@ from ckptscope_gui.connection import Connection
 from ckptscope_gui.dialogs.base import FormDialog
 from ckptscope_gui.widgets import Table, button, named, row
 
-CHECKPOINTS = f"Checkpoints (*{' *'.join(SUFFIXES)} *.json);;All files (*)"
+CHECKPOINTS = f"Checkpoints (*{' *'.join(SUFFIXES)} *.gguf *.json);;All files (*)"
 OnChosen = Callable[[str], object]
 
 
