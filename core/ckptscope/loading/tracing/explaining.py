@@ -82,13 +82,18 @@ class _Explainer:
         return _Cure(f"{purpose}. Give that device to whatever reads the file for {self._landed_at}, as in:", example)
 
     def _to_the_host(self) -> _Cure:
+        if self._code.loads_a_whole_model() and self._mistake.model_devices:
+            cure = self._loading_to("cpu", "Load to the host, and then move the model")
+            move = f"{self._code.target() or 'model'}.to({json.dumps(self._mistake.model_devices[0])})"
+            return cure._replace(code=f"{cure.code}\n{move}")
         return self._loading_to("cpu", "Load to the host; load_state_dict copies to wherever the model is")
 
     def _freeing(self) -> _Cure:
-        name = self._code.target() or "checkpoint"
+        name = self._code.target()
+        freeing = f"del {name}" if name else "del checkpoint  # Or whichever variable holds its tensors."
         if self._mistake.is_assigned:
-            return _Cure("Free it once the model and the optimizer are filled:", f"del {name}")
-        code = f"{self._to_the_host().code}\n...  # Fill the model, and any optimizer.\ndel {name}"
+            return _Cure("Free it once the model and the optimizer are filled:", freeing)
+        code = f"{self._to_the_host().code}\n...  # Fill the model, and any optimizer.\n{freeing}"
         return _Cure("Keep it on the host, and free it when it has been used:", code)
 
     def _cure(self) -> _Cure:

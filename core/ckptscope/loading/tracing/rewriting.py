@@ -6,7 +6,14 @@ import ast
 import json
 import warnings
 
-_DEVICE_KEYWORDS = {"load": "map_location", "load_file": "device", "safe_open": "device"}
+_DEVICE_KEYWORDS = {
+    "load": "map_location",
+    "load_file": "device",
+    "load_model": "device",
+    "safe_open": "device",
+    "load_from_checkpoint": "map_location",
+}
+_DEVICE_POSITIONS = {"safe_open": 2, "load_model": 3}
 _NOT_TORCH = {"json", "yaml", "pickle", "np", "numpy", "joblib", "self"}
 _MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "type"}
 
@@ -54,9 +61,11 @@ class Code:
                 return call
         return None
 
-    def _assignment(self) -> tuple[ast.stmt, ast.expr, ast.expr] | None:
+    def _assignment(self, holding: ast.AST | None = None) -> tuple[ast.stmt, ast.expr, ast.expr] | None:
         """The statement, its one target and its value."""
         for node in ast.walk(self._tree):
+            if not isinstance(node, ast.stmt) or (holding and holding not in ast.walk(node)):
+                continue
             if isinstance(node, ast.Assign) and len(node.targets) == 1:
                 return node, node.targets[0], node.value
             if isinstance(node, ast.AnnAssign) and node.value:
@@ -64,9 +73,18 @@ class Code:
         return None
 
     def target(self) -> str | None:
-        """What it assigns to."""
-        found = self._assignment()
-        return self._text(found[1]) if found else None
+        """What holds the loaded value afterwards: for `state[key] = ...`, that is `state`."""
+        found = self._assignment(holding=self._loader())
+        if found is None:
+            return None
+        target = found[1]
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        return self._text(target)
+
+    def loads_a_whole_model(self) -> bool:
+        """Whether the model itself goes wherever its checkpoint is sent."""
+        return bool(self._calls("load_from_checkpoint"))
 
     def filled_model(self) -> str | None:
         """What it calls `load_state_dict` on."""
@@ -89,12 +107,13 @@ class Code:
         if call is None or not (call.args or call.keywords):
             return None
         name, value = _last_name(call.func), json.dumps(device)
-        keyword, position = _DEVICE_KEYWORDS[name], 2 if name == "safe_open" else 1
+        keyword, position = _DEVICE_KEYWORDS[name], _DEVICE_POSITIONS.get(name, 1)
         given = [word.value for word in call.keywords if word.arg == keyword] + call.args[position : position + 1]
         if given:
             is_so_already = isinstance(given[0], ast.Constant) and given[0].value == device
             return None if is_so_already else self._replaced(self._span(given[0]), value)
-        if any(word.arg is None for word in call.keywords):
+        # Many people have a `load_model` of their own, which need not take a device.
+        if name == "load_model" or any(word.arg is None for word in call.keywords):
             return None
         arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
         end = max(self._span(argument)[1] for argument in arguments)

@@ -61,7 +61,9 @@ def asides(trace: Trace) -> list[str]:
     if trace.folded_lines:
         left_out.append(f"{counted(trace.folded_lines, 'line')} that cost next to nothing")
     lines.append(f"Left out: {' and '.join(left_out)}.")
-    for model in trace.models[:3]:
+    sizes = [sum(model.devices.values()) for model in trace.models]
+    large = [model for model, size in zip(trace.models, sizes, strict=True) if size >= max(sizes) / 100]
+    for model in large[:3]:
         places = ", ".join(f"{format_bytes(size)} on {device}" for device, size in model.devices.items())
         lines.append(f"{model.name}: {places}.")
     return [*lines, *trace.notes]
