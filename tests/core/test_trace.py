@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 import ckptscope
 from ckptscope.api.tracing import run_trace
@@ -15,6 +16,7 @@ from ckptscope.base.jobs import Job
 from ckptscope.loading.tracing.as_run import as_run
 from ckptscope.loading.tracing.results import ScriptOutput, TraceOptions
 from ckptscope.loading.tracing.rewriting import Code
+from ckptscope.worker.tracing.models import name_of
 from support import files
 from support.files import MIB
 
@@ -300,6 +302,23 @@ def test_a_flag_runs_to_the_end(write, tmp_path):
     assert (tmp_path / "saved").exists()
 
 
+def test_a_script_with_no_function_of_its_own_is_judged_and_stopped(write, accelerator):
+    files.save({"weight": torch.ones(512, 512)}, "weights.pth", accelerator)
+    source = """
+        import torch
+        from torch import nn
+        model = nn.Linear(512, 512, bias=False)
+        state = torch.load("weights.pth")
+        model.load_state_dict(state)
+        import csv
+        model(torch.ones(512))
+    """
+    trace, _ = traced(write(source))
+    assert trace.stopped_at_forward
+    found = {(finding.code, finding.line, finding.bytes) for finding in trace.findings}
+    assert found == {("round-trip", 4, MIB), ("dict-kept", 4, MIB), ("model-on-host", 5, MIB)}
+
+
 def test_a_snippet_has_path_and_device_and_becomes_a_row(write, accelerator):
     path = str(files.save(files.big_weights(2, mib=4), "weights.pth"))
     text = "print('hello')\nstate = torch.load(path, map_location=device)\nmapped = torch.load(path, mmap=True)\n"
@@ -340,6 +359,11 @@ def test_a_snippet_has_path_and_device_and_becomes_a_row(write, accelerator):
 )
 def test_a_loaders_device_is_corrected_in_place(written, corrected):
     assert Code(written).loading_to("cpu") == corrected
+
+
+def test_a_wrapped_model_goes_by_its_own_name():
+    assert name_of(torch.nn.DataParallel(torch.nn.Linear(1, 1))) == "Linear"
+    assert name_of(torch.nn.Sequential(torch.nn.Linear(1, 1))) == "Sequential"
 
 
 def test_a_moved_parameter_is_turned_inside_out():

@@ -87,7 +87,7 @@ def test_a_finding_counts_the_bytes_concerned(traced, case, style):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_each_line_has_its_own_copies_and_memory(traced, style):
-    load, fill, free, move = (traced.step("round_trip", style, code) for code in ("h.load", "load_st", "del", ".to("))
+    load, fill, free, move = (traced.step("round_trip", style, code) for code in ("h.load", "load_st", "del ", ".to("))
     assert [step.host_to_device_bytes for step in (load, fill, free, move)] == [WEIGHTS, 0, 0, WEIGHTS]
     assert [step.device_to_host_bytes for step in (load, fill, free, move)] == [0, WEIGHTS, 0, 0]
     changes = [step.devices[traced.device].change_bytes for step in (load, fill, free, move)]
@@ -123,6 +123,9 @@ def test_a_loop_is_one_step(traced):
         ("dict_kept", "dict-kept", "del checkpoint"),
         ("other_device", "other-device", 'torch.load(GPU, map_location="cpu")'),
         ("other_device_for_a_whole_model", "other-device", 'weights_only=False, map_location="{other}")'),
+        ("dict_kept_by_a_trainer", "dict-kept", "del self.saved"),
+        ("safetensors_by_device_number", "dict-kept", "\ndel state"),
+        ("safetensors_into_a_host_model", "round-trip", 'load_model(model, SAFE, device="cpu")'),
         ("safetensors_twice", "double-copy", 'state = load_file(SAFE, device="cpu")'),
     ],
 )

@@ -62,6 +62,15 @@ WRONG = {
             state = torch.load(GPU)  # ! round-trip
             state = {name: tensor.to("cpu") for name, tensor in state.items()}
     """,
+    "round_trip_in_a_thread": """
+        from concurrent.futures import ThreadPoolExecutor
+        model = Net()
+        with ThreadPoolExecutor(1) as pool:
+            state = pool.submit(torch.load, GPU).result()  # ! round-trip
+        model.load_state_dict(state)
+        del state
+        model.to(device)
+    """,
     "model_on_host": """
         net = Net()
         state = torch.load(HOST, map_location=device)  # ! round-trip
@@ -72,6 +81,13 @@ WRONG = {
         model = Net()
         state = torch.load(HOST)
         state = {name: tensor.to(device) for name, tensor in state.items()}  # ! round-trip
+        model.load_state_dict(state)  # ! model-on-host
+        del state
+    """,
+    "model_on_host_from_arrays": """
+        model = Net()
+        arrays = {name: tensor.numpy() for name, tensor in torch.load(HOST).items()}
+        state = {name: torch.tensor(array, device=device) for name, array in arrays.items()}  # ! round-trip
         model.load_state_dict(state)  # ! model-on-host
         del state
     """,
@@ -91,6 +107,19 @@ WRONG = {
         with torch.device(device):
             model = Net()
         restore(model)
+    """,
+    "double_copy_in_a_constructor": """
+        class Tuned(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = Net().to(device)
+                state = torch.load(GPU)  # ! double-copy
+                self.names = list(state)
+                self.body.load_state_dict(state)
+                before = torch.accelerator.memory_allocated(0)
+                del state
+                assert torch.accelerator.memory_allocated(0) < before, "tracing has kept the dict alive"
+        model = Tuned()
     """,
     "double_copy_by_hand": """
         model = Net().to(device)
@@ -117,6 +146,14 @@ WRONG = {
         renamed = {name.removeprefix("module."): tensor for name, tensor in state.items()}
         del state
         model.load_state_dict(renamed)
+    """,
+    "dict_kept_by_a_trainer": """
+        class Trainer:
+            def __init__(self):
+                self.model = Net().to(device)
+                self.saved = torch.load(GPU)  # ! double-copy dict-kept
+                self.model.load_state_dict(self.saved)
+        trainer = Trainer()
     """,
     "dict_kept_beside_a_cycle": """
         model = Net().to(device)
@@ -161,6 +198,18 @@ WRONG_ON_CUDA = {
         model = Net().to(device)
         state = load_file(SAFE, device=device)  # ! double-copy dict-kept
         model.load_state_dict(state)
+    """,
+    "safetensors_by_device_number": """
+        model, state = Net().to(device), {}
+        with safe_open(SAFE, framework="pt", device=0) as file:
+            for name in file.keys():
+                state[name] = file.get_tensor(name)  # ! double-copy dict-kept
+        model.load_state_dict(state)
+    """,
+    "safetensors_into_a_host_model": """
+        from safetensors.torch import load_model
+        model = Net()
+        load_model(model, SAFE, device=device)  # ! round-trip model-on-host
     """,
     "safetensors_by_hand": """
         model = Net().to(device)
@@ -216,6 +265,21 @@ RIGHT = {
         checkpoint = torch.load(RESUME, map_location="cpu")
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
+    """,
+    "resumed_on_the_host_then_moved": """
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters())
+        checkpoint = torch.load(RESUME, map_location="cpu")
+        model.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
+        model.to(device)
+        for entry in optimizer.state.values():
+            entry.update({name: tensor.to(device) for name, tensor in entry.items()})
+    """,
+    "layer_by_layer": """
+        model = Net().to(device)
+        for number, shard in enumerate(SHARDS):
+            model[number].load_state_dict({"weight": torch.load(shard, map_location=device)[f"{number}.weight"]})
     """,
     "resumed_in_place": """
         with torch.device("meta"):

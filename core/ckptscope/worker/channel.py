@@ -17,7 +17,7 @@ class Channel:
 
     def __init__(self) -> None:
         self._input, self._output = system.take_standard_streams()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A traced finalizer or signal handler may send in the middle of a send.
         self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -32,8 +32,9 @@ class Channel:
             os._exit(1)  # The parent has gone, or cannot be understood.
 
     def send(self, message: Reply) -> None:
+        line = b"\n" + to_line(message)
         with self._lock:
-            self._output.write(b"\n" + to_line(message))
+            self._output.write(line)
             self._output.flush()
 
     def receive(self) -> Request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 
@@ -57,6 +58,7 @@ class DeviceGauge:
         return {device.name: _memory(device) for device in self._watched}
 
     def _sample(self) -> None:
+        sys.settrace(None)
         while not self._is_stopped:
             self._channel.send(DeviceSample(self.read()))
             time.sleep(_SAMPLE_SECONDS)

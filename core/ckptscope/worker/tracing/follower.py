@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
@@ -43,6 +45,7 @@ class _Thread(threading.local):
         self.accounts: list[Account] = []
         self.beginnings: list[int] = []
         self.is_importing = False
+        self.was_importing: list[bool] = []
         self.is_observed = False
 
 
@@ -66,7 +69,7 @@ class Follower:
         self.moment = 0
         self.is_on = False
 
-    def start(self) -> None:
+    def _follow_new_threads(self) -> None:
         run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
         def run_followed(thread: threading.Thread) -> None:
@@ -80,6 +83,28 @@ class Follower:
 
         # `threading.settrace` says nothing of a thread's end, before which torch's mode must be left.
         threading.Thread._bootstrap_inner = run_followed  # type: ignore[attr-defined]
+
+    def _rest_during_imports(self) -> None:
+        """Even with no line events, tracing would slow the import of a library by a third."""
+        machinery = vars(importlib)["_bootstrap"]
+        load = machinery._load_unlocked
+
+        def load_untraced(spec: ModuleSpec) -> object:
+            if sys.gettrace() is not self._on_call or self._own_files.has(spec.origin or "", spec.name):
+                return load(spec)
+            sys.settrace(None)
+            try:
+                return load(spec)
+            finally:
+                sys.settrace(sys.gettrace() or self._on_call)
+
+        # As one of importlib's own frames, it stays out of tracebacks and of the places that warnings name.
+        load_untraced.__code__ = load_untraced.__code__.replace(co_filename=load.__code__.co_filename)
+        machinery._load_unlocked = load_untraced
+
+    def start(self) -> None:
+        self._follow_new_threads()
+        self._rest_during_imports()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.stop)
         self.is_on = True
@@ -180,6 +205,7 @@ class Follower:
 
     def _enter_own(self, frame: FrameType) -> TraceFunction:
         thread, code = self._thread, frame.f_code
+        thread.was_importing.append(thread.is_importing)
         if thread.is_importing:
             thread.is_importing = False
             self._on_import()
@@ -218,7 +244,7 @@ class Follower:
         thread.accounts.pop()
         # A thread that has left the user's code hands the clock back to the main one.
         account = (thread.accounts[-1:] or self._main[-1:] or [self._meter.outside])[0]
-        thread.is_importing = bool(thread.accounts) and account is self._imports.get(account.statement)
+        thread.is_importing = thread.was_importing.pop()
         if account is not self._meter.account:
             self._meter.switch(account)
 
@@ -232,6 +258,7 @@ class Follower:
         if not account.is_import:
             account = Account(statement, is_import=True)
         thread.accounts.append(self._imports.setdefault(statement, account))
+        thread.was_importing.append(False)
         thread.is_importing = True
         self._meter.switch(thread.accounts[-1])
         return self._leave_import

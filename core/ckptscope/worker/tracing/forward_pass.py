@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from types import FrameType
+import inspect
+from types import CodeType, FrameType
 
 import torch
 from torch.nn import Module
@@ -10,15 +11,30 @@ from torch.nn import Module
 from ckptscope.worker.tracing.models import modules_in, registered
 
 
-def constructor_is_running(frame: FrameType | None) -> bool:
-    """Whether a module's `__init__`, or one of torch's parametrizations, is at or above `frame`."""
-    while frame:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), Module):
-            return True
-        if str(frame.f_globals.get("__name__")).startswith("torch.nn.utils.param"):
-            return True
-        frame = frame.f_back
-    return False
+class Constructors:
+    """Knows modules' `__init__` by their code. Reading a frame's locals instead would keep its tensors alive."""
+
+    def __init__(self) -> None:
+        self._classes: set[type] = set()
+        self._codes: dict[int, CodeType] = {}
+
+    def note(self, kind: type) -> None:
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
+        for base in kind.__mro__:
+            if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
+                self._codes[id(code)] = code
+
+    def is_running(self, frame: FrameType | None) -> bool:
+        """Whether one of them, or one of torch's parametrizations, is at or above `frame`."""
+        while frame:
+            if id(frame.f_code) in self._codes:
+                return True
+            if str(frame.f_globals.get("__name__")).startswith("torch.nn.utils.param"):
+                return True
+            frame = frame.f_back
+        return False
 
 
 def is_being_shaped(module: Module) -> bool:

@@ -138,6 +138,13 @@ class Ledger:
             self.enter_if_unseen(source)
         return source.load
 
+    def note_arrival(self, tensor: torch.Tensor, statement: int, load: Load | None) -> None:
+        """A tensor that was made from an array or a buffer, as safetensors may make them."""
+        for block in () if tensor.is_cpu else self.blocks(tensor):
+            block.landed = block.landed or statement
+            if load:
+                self.enter(block, load)
+
     def note_copy(
         self, source: torch.Tensor, result: torch.Tensor, statement: int, *, in_place: bool, load: Load | None
     ) -> None:
@@ -160,6 +167,7 @@ class Ledger:
             elif copied and not copied.was_in_a_model:
                 block.origin, block.landed = copied, block.landed or copied.landed
                 block.is_optimizer_state = copied.is_optimizer_state
+                block.is_in_an_optimizer = copied.is_in_an_optimizer
                 if copied.load:
                     self.enter(block, copied.load)
 

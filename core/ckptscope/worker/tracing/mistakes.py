@@ -112,6 +112,11 @@ class Judge:
             return _size(block for block in there if load.has_failed or (block in model.sources and not block.death))
         if replaced := min(model.replaced[device], _size(block for block in there if block in model.adopted)):
             return replaced
+        if model.is_part_of_another and any(
+            model.sources <= whole.sources for whole in self.users(load) if not whole.is_part_of_another
+        ):
+            # One layer at a time is held twice even by the best code.
+            return 0
         # Of all its loads, since each shard is one.
         copied = [block for block in model.sources if block.device == device and block not in self._in_use]
         copies = [block for block in model.ever if block.device == device and block not in model.sources]

@@ -12,6 +12,8 @@ from torch.nn import Module
 
 from ckptscope.worker.tracing.ledger import Block, Ledger, Load
 
+_WRAPPERS = ("torch._dynamo.", "torch.nn.parallel.", "torch.distributed.fsdp.")
+
 
 def _entries(module: Module, table: str) -> Iterable[object]:
     """Read directly, since `parameters()` and the like may be the user's own code."""
@@ -35,6 +37,15 @@ def registered(
     for module in modules:
         for table in tables:
             yield from (value for value in _entries(module, table) if isinstance(value, torch.Tensor))
+
+
+def name_of(model: Module) -> str:
+    """The name of its class, or of the class that `torch.compile` or a data-parallel wrapper has wrapped."""
+    children = vars(model).get("_modules")
+    if type(model).__module__.startswith(_WRAPPERS) and isinstance(children, dict) and len(children) == 1:
+        [inner] = children.values()
+        return name_of(inner)
+    return type(model).__name__
 
 
 def bytes_by_device(blocks: Iterable[Block]) -> Counter[str]:
@@ -103,9 +114,10 @@ class Models:
         known = self._known.get(id(module))
         return bool(known and known.model and known.model.was_filled)
 
-    def roots(self) -> list[Module]:
-        """The live modules that are part of no other."""
-        live = [module for known in list(self._known.values()) if (module := known.module()) is not None]
+    def roots(self, born_since: int) -> list[Module]:
+        """Of the live modules that were built since that moment, those that are part of no other."""
+        recent = (known for known in list(self._known.values()) if known.born >= born_since)
+        live = [module for known in recent if (module := known.module()) is not None]
         children = {id(child) for module in live for child in _entries(module, "_modules")}
         return [module for module in live if id(module) not in children]
 
@@ -113,7 +125,7 @@ class Models:
         """Brings its `Model` up to date, and those of its parts."""
         known, modules = self.note(root), modules_in(root)
         if known.model is None:
-            known.model = Model(type(root).__name__, known.born)
+            known.model = Model(name_of(root), known.born)
             self.all.append(known.model)
         self._update(known.model, modules, statement)
         for module in modules[1:]:

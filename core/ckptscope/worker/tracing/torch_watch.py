@@ -65,6 +65,7 @@ class TorchWatch:
         self._ledger = Ledger(lambda: follower.moment, self._freed)
         self._models = Models(self._ledger)
         self._loose = LooseTensors()
+        self._constructors = forward_pass.Constructors()
         self._thread = _Thread()
         self._handlers: dict[str, Callable[[FrameType], OnReturn | None]] = {
             "load": self._loading,
@@ -80,8 +81,8 @@ class TorchWatch:
         self.names = frozenset(self._handlers)
         self._has_loaded = False
         self._awaits_forward = True
-        # Whether a checkpoint's bytes have been copied since all the models were last looked at.
-        self._is_stale = False
+        # Whether a model may have been filled or moved by hand.
+        self._has_copied = False
         # The largest block of the latest load, which stands for its dict.
         self._dict_block: Block | None = None
         self._starved: Model | None = None
@@ -128,6 +129,7 @@ class TorchWatch:
             statement, thread = self._follower.claim(), self._thread
             if source is None:
                 self._meter.count_copy(to_device=0 if result.is_cpu else bytes_of(result))
+                self._ledger.note_arrival(result, statement, thread.load)
                 return
             if source.is_cpu and not result.is_cpu:
                 self._meter.count_copy(to_device=bytes_of(source))
@@ -135,7 +137,7 @@ class TorchWatch:
                 self._meter.count_copy(to_host=bytes_of(source))
                 self._ledger.note_return(source, bytes_of(source), statement, model_is_moving=thread.is_moving)
             self._ledger.note_copy(source, result, statement, in_place=in_place, load=thread.load)
-            self._is_stale = self._is_stale or in_place or self._has_loaded
+            self._has_copied = self._has_copied or in_place or self._has_loaded
 
     def _freed(self, block: Block) -> None:
         self._meter.touched = True
@@ -158,9 +160,8 @@ class TorchWatch:
         self._loose.examine(module)
         return model
 
-    def _look_at_all(self) -> None:
-        self._is_stale = False
-        for root in self._models.roots():
+    def _look_at_all(self, born_since: int = 0) -> None:
+        for root in self._models.roots(born_since):
             self._look_at(root)
 
     def _show(self, model: Model) -> None:
@@ -262,13 +263,14 @@ class TorchWatch:
     def _building(self, frame: FrameType) -> None:
         if frame.f_code.co_filename == _MODULE_FILE and isinstance(module := frame.f_locals.get("self"), Module):
             self._models.note(module)
+            self._constructors.note(type(module))
 
     def _setting(self, frame: FrameType) -> None:
         caller = frame.f_back
         if frame.f_code.co_filename != _MODULE_FILE or caller is None or not self._follower.is_own(caller):
             return
         with self._aside():
-            in_constructor = forward_pass.constructor_is_running(caller)
+            in_constructor = self._constructors.is_running(caller)
             if in_constructor or not self._ledger.latest_forward:
                 names = frame.f_locals
                 statement = self._follower.claim()
@@ -281,7 +283,7 @@ class TorchWatch:
         with self._aside():
             module = frame.f_locals.get("self")
             if isinstance(module, Module) and (forward_pass.has_parameters(module) or self._models.was_filled(module)):
-                is_rehearsal = forward_pass.is_being_shaped(module) or forward_pass.constructor_is_running(frame)
+                is_rehearsal = forward_pass.is_being_shaped(module) or self._constructors.is_running(frame)
                 is_real = not is_rehearsal
                 if is_real:
                     self._first_forward(module)
@@ -311,8 +313,8 @@ class TorchWatch:
         with self._aside():
             if frame.f_code.co_name == "__init__" and isinstance(module := frame.f_locals.get("self"), Module):
                 self._loose.examine(module)
-            elif self._is_stale or is_outermost:
-                self._look_at_all()
+            elif is_outermost or (self._has_copied and not self._constructors.is_running(frame)):
+                self._look_at_all(born_since=began)
             if is_outermost:
                 self._mains.append((began, self._follower.moment + 1))
 
