@@ -155,6 +155,20 @@ def prediction(bench: Bench) -> None:
         row(*cells)
 
 
+def tracing(bench: Bench) -> None:
+    """By the script's own clock, which counts all that tracing does during the load."""
+    path = bench.input("2gb.pth")
+
+    def timed(*runner: str) -> Result:
+        report = bench.folder / "traced.json"
+        whole = bench.process(*runner, HERE / "traced.py", path, report)
+        return {**json.loads(report.read_text()), "whole": whole["seconds"]}
+
+    ours, plain = bench.in_turn(lambda: timed(OURS, "trace"), lambda: timed(sys.executable))
+    for work, key in (("a traced load, 2gb.pth", "seconds"), ("its whole process, with imports", "whole")):
+        row(work, f"{ours[key]:.3f} s", f"python: {plain[key]:.3f} s", f"{ours[key] / plain[key] - 1:+.1%} time")
+
+
 def gpu(bench: Bench) -> None:
     """Three rounds at most, since a borrowed GPU is not kept for long."""
     found = answer("-m", "ckptscope", "doctor", "--json")
@@ -217,7 +231,7 @@ def scale(bench: Bench) -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (info, remap, load, window, streaming, prediction, gpu, scale)}
+    sections = {each.__name__: each for each in (info, remap, load, window, streaming, prediction, tracing, gpu, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--repeat", type=int, default=5)
