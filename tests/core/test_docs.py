@@ -20,6 +20,7 @@ BLOCKS = [
     )
 ]
 NET = "from torch import nn\ndef Net(): return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))\n"
+LOAD = "import sys, torch, net\nnet.Net().load_state_dict(torch.load(sys.argv[1], map_location='cpu'))\n"
 
 
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
@@ -28,6 +29,7 @@ def test_the_example_runs(tmp_path, language, code):
     files.save(files.training_checkpoint("module."), tmp_path / "training.pth", "cuda:0")
     files.sharded(tmp_path / "sharded", files.weights(), tag="cuda:0")
     (tmp_path / "net.py").write_text(NET)
+    (tmp_path / "load.py").write_text(LOAD)
     if language == "python":
         assert files.python(f"{code}\nprint('finished')", cwd=tmp_path).endswith("finished\n")
     for line in code.splitlines() if language == "console" else ():
