@@ -70,6 +70,7 @@ def test_every_type_has_its_shape_and_size(tmp_path):
             assert checkpoint[name].numpy().tobytes() == tensors[name][0].tobytes()
         with pytest.raises(ckptscope.CannotDecode, match="IQ2_XS"):
             checkpoint["IQ2_XS"].numpy()
+    assert ckptscope.check(path, on="cpu", verify=True).error is None
     with pytest.raises(ckptscope.CkptscopeError, match="cannot be decoded"):
         ckptscope.export(path, tmp_path / "plain.pth", dequantize=True)
 

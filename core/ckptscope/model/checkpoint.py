@@ -180,6 +180,12 @@ class Checkpoint:
 
         return weights_of(self)
 
+    @functools.cached_property
+    def opaque(self) -> set[Tensor]:
+        """Tensors whose elements are no numbers: packed codes, which may pose as floats, and blocks with no decoder."""
+        packed = {w.codes for w in self.quantized if not w.is_one_entry and w.codes.numel != w.tensor.numel}
+        return packed | {w.codes for w in self.quantized if w.codes.encoding and w.scheme.obstacle}
+
     @property
     def needs_decoding(self) -> bool:
         """Whether it has weights that torch cannot hold as they are stored, such as GGUF's blocks."""

@@ -53,7 +53,7 @@ def rows_of(checkpoint: Checkpoint) -> dict[Row, Keyed]:
     found: dict[Row, Keyed] = {}
     for key, tensor in checkpoint.tensors:
         purpose = census.purpose(key, tensor)
-        if purpose == "RNG" or not may_hold_nan(tensor):
+        if purpose == "RNG" or not may_hold_nan(tensor) or tensor in checkpoint.opaque:
             continue
         if tensor.numel == 1 and (purpose == "other" or (purpose == "optimizer" and key.endswith("step"))):
             continue

@@ -12,7 +12,7 @@ from ckptscope.base.jobs import Job
 from ckptscope.base.text import counted
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.entries import REGISTRIES, entries, is_module
-from ckptscope.model.contents.rows import RowEdit
+from ckptscope.model.contents.rows import WEIGHT, RowEdit
 from ckptscope.model.contents.weights import is_model
 from ckptscope.model.records import Instance
 from ckptscope.model.tensors import Tensor
@@ -133,10 +133,32 @@ class _Walk:
         return likeness
 
 
+def _of_stored_keys(checkpoint: Checkpoint, edits: Iterable[RowEdit]) -> Iterator[RowEdit]:
+    """The row of a quantized weight is no key, so edits in it and of it go to the keys that store it."""
+    for edit in edits:
+        path = tuple(step for step in edit.path if not step.startswith(f"{WEIGHT}:"))
+        if not edit.path or path[-1:] == edit.path[-1:]:
+            yield RowEdit(path, edit.label)
+            continue
+        labels = [step.partition(":")[2] for step in edit.path]
+        name = ".".join(labels)
+        if edit.label is not None:
+            raise CkptscopeError(
+                f"{name} is quantized, and its library finds its tensors by their names; rename its layer instead."
+            )
+        weight = next((each for each in checkpoint.quantized if each.name == name), None)
+        if weight is None:
+            yield edit
+        else:
+            start = len(weight.key) - len(labels[-1])
+            yield from (RowEdit((*path, f"str:{key[start:]}"), None) for key in weight.stored)
+
+
 def apply_row_edits(checkpoint: Checkpoint, edits: Iterable[RowEdit], job: Job) -> EditedRows:
     """Raises if an edit makes two keys one, or is of a row that is no key."""
     top = _Row()
-    for edit in edits:
+    # Drops come last, so that leaving out a whole weight overrides a new name for one of its tensors.
+    for edit in sorted(_of_stored_keys(checkpoint, edits), key=lambda edit: edit.label is None):
         kind, _, file = edit.path[0].partition(":") if edit.path else ("", "", "")
         if kind == "companion":
             raise CkptscopeError(

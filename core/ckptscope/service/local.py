@@ -74,9 +74,9 @@ class LocalService:
         for each in checkpoint.with_companions():
             each.check_unchanged()
         node = tree.find(path) if path else tree.nodes[row]
-        if node is None or node.tensor is None:
+        if node is None or node.values is None:
             raise CkptscopeError("That row is not a tensor; select one in the tree.")
-        return node.tensor
+        return node.values
 
     @functools.singledispatchmethod
     def _answer(self, request: object, job: Job) -> object:

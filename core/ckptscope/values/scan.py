@@ -36,7 +36,7 @@ def read_through(checkpoint: Checkpoint, job: Job) -> None:
     from ckptscope.values.statistics import count_non_finite
 
     known = checkpoint.non_finite
-    tensors = (tensor for each in checkpoint.with_companions(job) for _, tensor in each.tensors)
+    tensors = (t for each in checkpoint.with_companions(job) for _, t in each.tensors if t not in each.opaque)
     unread = {t.identity: t for t in tensors if may_hold_nan(t) and t.identity not in known}
     job.begin("Looking for NaN and Inf", sum(tensor.nbytes for tensor in unread.values()))
     checkpoint.check_unchanged()
@@ -64,6 +64,9 @@ def known_so_far(checkpoint: Checkpoint, tree: Tree) -> Scan:
     with_nan, with_inf, read, unread = list[Node](), list[Node](), 0, 0
     for node in tree.nodes:
         if node.tensor is None or not may_hold_nan(node.tensor):
+            continue
+        if node.tensor in checkpoint.opaque:
+            unread += bool(node.tensor.encoding)
             continue
         counts = checkpoint.non_finite.get(node.tensor.identity)
         if counts is None:

@@ -147,6 +147,8 @@ class ExportDialog(SaveDialog):
                 "salvage": "Salvage what is whole",
             }.items()
         }
+        if self.file.summary.schemes or repairs.dequantize:
+            self.switches["dequantize"] = QCheckBox("Dequantize: decode into plain weights")
         self.names = Table("Keys before and after", left=2)
         self._lay_out(lead)
         for box in (self.select, self.dtype, self.format):

@@ -202,7 +202,9 @@ class TensorTab(QStackedWidget):
     def _show_statistics(self, found: Statistics | None) -> None:
         assert self.plots and self._shown
         self._statistics = found
-        facts = filter(None, (self._shown.dtype, self._shown.detail, self._shown.device, found.note if found else ""))
+        shown = self._shown
+        stored_as = f"Decoded from {shown.scheme}" if shown.scheme else shown.dtype
+        facts = filter(None, (stored_as, shown.detail, shown.device, found.note if found else ""))
         self.note.setText(" · ".join(facts))
         for field, label in self.figures.items():
             label.setText(_figure_text(getattr(found, field, None)))

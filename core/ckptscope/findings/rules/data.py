@@ -38,7 +38,7 @@ def find(subject: Subject) -> Iterator[Finding]:
         tensor.identity: (name, tensor)
         for name, tensor in reversed(checkpoint.tensors)
         if "float" in tensor.dtype or "complex" in tensor.dtype
-        if not isinstance(tensor.dtype, UnknownDtype)
+        if not isinstance(tensor.dtype, UnknownDtype) and tensor not in checkpoint.opaque
         if tensor.pieces and not tensor.missing and storages.isdisjoint(tensor.pieces)
     }
     job.begin("Looking for NaN and Inf", sum(tensor.nbytes for _, tensor in readable.values()))

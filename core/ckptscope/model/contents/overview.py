@@ -53,7 +53,7 @@ class _Weighing:
         for place, size in zip(order, self.sizes, strict=True):
             if size:
                 node = leaves[place][0]
-                self.own[node] = (node.device, node.dtype, roles[place]), size
+                self.own[node] = (node.device, node.whole.dtype, roles[place]), size
         self._groups: dict[Node, _Sums] = {}
         self.nbytes: dict[Node, int] = {}
         for node in reversed(nodes):
@@ -76,8 +76,8 @@ class _Weighing:
         return found
 
     def members(self, node: Node) -> list[Node]:
-        """The children that have bytes. A tensor with bytes of its own is shown whole."""
-        return [] if node in self.own else [child for child in node.children if self.nbytes.get(child)]
+        """The children that have bytes. A tensor with bytes of its own is shown whole, and so is a quantized weight."""
+        return [] if node in self.own or node.weight else [child for child in node.children if self.nbytes.get(child)]
 
     def shares(self, nodes: Iterable[Node]) -> tuple[Share, ...]:
         return tuple(
@@ -103,7 +103,7 @@ def _tiles(top: Node, weighing: _Weighing) -> list[Tile]:
         while parent >= 0 and len(members := weighing.members(node)) == 1:
             node = members[0]
             labels.append(_label(node))
-        nbytes, is_tensor = weighing.nbytes[node], node.tensor is not None
+        nbytes, is_tensor = weighing.nbytes[node], node.values is not None
         heapq.heappush(undivided, (-nbytes, len(tiles), node))
         shares = weighing.shares([node])
         tiles.append(Tile(parent, _shown(".".join(labels)), node.key, node.path, nbytes, shares, is_tensor))
@@ -132,17 +132,19 @@ def _tiles(top: Node, weighing: _Weighing) -> list[Tile]:
 
 
 def _large(node: Node, top: Node, nbytes: int) -> Large:
-    assert node.tensor
+    assert node.values
     name = node.key.removeprefix(f"{top.key}.") if top.key else node.key
     if node.owner:
         name = f"{node.label} of {node.owner.name}"
-    return Large(_shown(name), node.key, node.path, format_shape(node.tensor.shape), nbytes)
+    return Large(_shown(name), node.key, node.path, format_shape(node.values.shape), nbytes)
 
 
 def survey(top: Node, census: Census, job: Job) -> Overview:
     """The overview of everything under `top`."""
     weighing = _Weighing(top, census, job)
-    largest = heapq.nlargest(_LARGEST, weighing.own, key=lambda node: weighing.own[node][1])
+    sizes = collections.Counter[Node]()
+    for node, (_, nbytes) in weighing.own.items():
+        sizes[node if node is top else node.whole] += nbytes
     return Overview(
         key=_shown(top.key),
         path=top.path,
@@ -150,5 +152,5 @@ def survey(top: Node, census: Census, job: Job) -> Overview:
         parameters=top.parameters if top.parent and census.parameters is not None else census.parameters,
         unused_bytes=0 if top.parent else unused_bytes(weighing.tensors, weighing.sizes),
         tiles=tuple(_tiles(top, weighing)),
-        largest=tuple(_large(node, top, weighing.own[node][1]) for node in largest),
+        largest=tuple(_large(node, top, nbytes) for node, nbytes in sizes.most_common(_LARGEST)),
     )

@@ -8,6 +8,8 @@ from typing import TypeAlias
 # The steps that lead to a row, each a kind of key and its text: ("str:state", "int:0"). The name
 # "a.b" is ("group:a", "str:b"). Unlike an id, a path finds the row in another version of the file.
 RowPath: TypeAlias = tuple[str, ...]
+# The kind of step that leads to a quantized weight. It is no key itself, and its children are those that store it.
+WEIGHT = "weight"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Row:
     `key` is the dotted name, which two rows may share. `path` is unique; release 0.1.0 sends none.
     `parameters` counts the model's alone. Under a filter, it and `nbytes` count only what matches.
     `owner` names the parameter of an entry in an optimizer's state. `is_twin` where earlier rows hold all its bytes.
+    `scheme` describes a quantized weight in words, and `dtype` is then the scheme's name.
     """
 
     id: int
@@ -35,6 +38,7 @@ class Row:
     path: RowPath = ()
     owner: str = ""
     is_twin: bool = False
+    scheme: str = ""
 
 
 @dataclass(frozen=True)

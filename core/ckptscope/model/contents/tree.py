@@ -14,6 +14,8 @@ from ckptscope.model.contents.tree_nodes import Builder, Node, Totals, add_up
 if TYPE_CHECKING:
     from _typeshed import SupportsRichComparison
 
+    from ckptscope.model.quantized.weight import Weight
+
 __all__ = ["PAGE_ROWS", "Node", "Order", "Page", "Row", "RowPath", "Tree", "View"]
 
 PAGE_ROWS = 250
@@ -70,7 +72,7 @@ class Tree:
             shown = self._matching(order.filter).shown
             children = [child for child in children if child.id in shown]
         keys: dict[str, Callable[[Node], SupportsRichComparison]] = {
-            "detail": lambda node: node.tensor.shape if node.tensor else (),
+            "detail": lambda node: node.values.shape if node.values else (),
             "parameters": lambda node: self._figures(node, order)[0],
             "nbytes": lambda node: self._figures(node, order)[1],
         }
@@ -90,7 +92,9 @@ class Tree:
             tips.append(f"State of {shorten(node.owner.name, 300)}{basis}")
             if node.parent and node.parent.owner is not node.owner:
                 owner = node.owner.name
-        if tensor := node.tensor:
+        if weight := node.weight:
+            detail = self._describe_weight(node, weight, tips)
+        elif tensor := node.tensor:
             marks: list[str] = [] if tensor.kind in ("dense", "chunked") else [tensor.kind]
             if others := [other.key for other in self._tied[tensor.identity][:6] if other is not node]:
                 marks.append("tied")
@@ -112,7 +116,7 @@ class Tree:
             id=node.id,
             label=printable(shorten(node.label, 200)),
             key=node.key,
-            is_tensor=bool(tensor),
+            is_tensor=bool(node.values),
             children=len(node.children),
             device=printable(shorten(node.device, 40)),
             dtype=node.dtype,
@@ -126,7 +130,23 @@ class Tree:
             owner=printable(shorten(owner, 200)),
             # A filter may hide the earlier rows, and then this one stands for the bytes.
             is_twin=node.is_twin and not order.filter.strip(),
+            scheme=printable(shorten(weight.label, 200)) if weight else "",
         )
+
+    def _describe_weight(self, node: Node, weight: Weight, tips: list[str]) -> str:
+        """Gives the detail of a quantized weight's row, and adds to its `tips`."""
+        shape, marks = format_shape(weight.tensor.shape), []
+        tips.append(f"{shape}, as {shorten(weight.label, 200)}")
+        if weight.scheme.obstacle:
+            tips.append(f"It cannot be decoded, since {shorten(weight.scheme.obstacle, 300)}")
+        rows = (row if row.weight else row.whole for row in self._tied[weight.codes.identity][:6])
+        if others := [row.key for row in rows if row is not node]:
+            marks.append("tied")
+            tips.append(f"Tied to {', '.join(others)}")
+        if node.missing:
+            marks.append("missing")
+            tips.append("The file lacks some of this weight's data")
+        return " · ".join([shape, *marks])
 
     def _children_by_step(self, parent: int) -> dict[str, Node]:
         return {child.step: child for child in self.nodes[parent].children}
@@ -164,7 +184,9 @@ class Tree:
         """
         selected = self._find_all(selected_paths[:_MOST_SELECTED])
         if keys := set(reveal):
-            selected += [node for node in self.nodes if node.key in keys and node.parent]
+            named = (node for node in self.nodes if node.key in keys and node.parent)
+            # Packed codes often have the name of their weight.
+            selected += [node for node in named if node.whole is node or node.whole.key != node.key]
         del selected[_MOST_SELECTED:]
         opened = [node.id for node in self._find_all(expanded_paths)]
         needed = dict.fromkeys((0, *expanded, *opened), PAGE_ROWS)
@@ -178,6 +200,9 @@ class Tree:
         pages: list[Page] = []
         level, used = [0], 0
         while level:
+            if rows is not None and not order.filter.strip():
+                # A quantized weight reads as one tensor until it is opened.
+                level = [parent for parent in level if parent in needed or not self.nodes[parent].weight]
             opens_all = used + sum(min(PAGE_ROWS, len(self._children(p, order))) for p in level) <= budget
             first = len(pages)
             for parent in level:
@@ -191,4 +216,7 @@ class Tree:
 
 def _searched(node: Node) -> str:
     """The text in which a filter's words are looked for."""
-    return f"{node.key} {node.dtype} {node.device} {node.owner.name if node.owner else ''}".lower()
+    text = f"{node.key} {node.dtype} {node.device} {node.owner.name if node.owner else ''}"
+    if (whole := node.whole) is not node:
+        text += f" {whole.key} {whole.dtype}"
+    return text.lower()

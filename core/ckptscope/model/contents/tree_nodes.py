@@ -11,13 +11,14 @@ from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.entries import describe, entries, label
 from ckptscope.model.contents.index import LONE_TENSOR, dotted
 from ckptscope.model.contents.optimizer_names import Owner, state_owners
-from ckptscope.model.contents.rows import RowPath
+from ckptscope.model.contents.rows import WEIGHT, RowPath
 from ckptscope.model.contents.weights import find_parts
 from ckptscope.model.records import Device, Instance
 from ckptscope.model.tensors import Tensor
 
 if TYPE_CHECKING:
     from ckptscope.model.folders import Companion
+    from ckptscope.model.quantized.weight import Weight
 
 _MOST_PLAIN_CHILDREN = 2000
 _MOST_GROUP_LEVELS = 16
@@ -29,12 +30,13 @@ COMPANION = "companion"
 class Node:
     """A row to be. `owner` is the parameter of an optimizer's state, on its entry and on all that is in it.
 
-    `is_twin` where each of its tensors is also in an earlier row.
+    `is_twin` where each of its tensors is also in an earlier row. The row of a quantized `weight` has the tensors
+    that store it as its children.
     """
 
     __slots__ = (
         *("children", "detail", "device", "dtype", "id", "key", "kind", "label"),
-        *("is_twin", "missing", "nbytes", "owner", "parameters", "parent", "shard", "tensor"),
+        *("is_twin", "missing", "nbytes", "owner", "parameters", "parent", "shard", "tensor", "weight"),
     )
 
     def __init__(self, number: int, parent: Node | None, text: str, key: str, kind: str) -> None:
@@ -42,10 +44,21 @@ class Node:
         self.kind = kind
         self.children: list[Node] = []
         self.tensor: Tensor | None = None
+        self.weight: Weight | None = None
         self.detail = self.device = self.dtype = self.shard = ""
         self.parameters = self.nbytes = 0
         self.missing = self.is_twin = False
         self.owner: Owner | None = parent.owner if parent else None
+
+    @property
+    def values(self) -> Tensor | None:
+        """What the row shows: a quantized weight is decoded."""
+        return self.weight.tensor if self.weight else self.tensor
+
+    @property
+    def whole(self) -> Node:
+        """The quantized weight that this is a part of, or else this node."""
+        return self.parent if self.parent and self.parent.weight else self
 
     @property
     def step(self) -> str:
@@ -136,6 +149,11 @@ class Builder:
     def _read_from(self, checkpoint: Checkpoint) -> None:
         self._owners = state_owners(checkpoint.index, checkpoint.census)
         self._index = checkpoint.index
+        self._whole_weights = {weight.codes: weight for weight in checkpoint.quantized if weight.is_one_entry}
+        self._weights_in: dict[int, dict[object, Weight]] = {}
+        for weight in checkpoint.quantized:
+            if not weight.is_one_entry:
+                self._weights_in.setdefault(id(weight.table), {}).update(dict.fromkeys(weight.stored, weight))
 
     def _add_companions(self, companions: list[Companion]) -> None:
         """Each has a row under its file's name, inside one for its subfolder."""
@@ -164,6 +182,8 @@ class Builder:
         if isinstance(value, Tensor):
             node.tensor, node.device, node.dtype, node.shard = (value, value.device or "", value.dtype, value.shard)
             node.missing = value.missing
+            if weight := self._whole_weights.get(value):
+                node.weight, node.dtype = weight, weight.scheme.name
             self.tied.setdefault(value.identity, []).append(node)
         elif isinstance(value, Device):
             node.device = value.text
@@ -182,6 +202,7 @@ class Builder:
         self._expanded.add(id(container))
         groups: dict[str, Node] = {}
         seen: collections.Counter[tuple[str, str]] = collections.Counter()
+        weights, weight_rows = self._weights_in.get(id(container)), set[str]()
         plain = 0
         for position, (key, child) in enumerate(entries(container) or ()):
             if child is None or isinstance(child, (int, float, str)):
@@ -195,20 +216,37 @@ class Builder:
                 seen[kind, text] += 1
                 if seen[kind, text] > 1:
                     kind = f"{kind} {seen[kind, text]}"
+            if weights and (weight := weights.get(key)):
+                if weight.key not in weight_rows:
+                    weight_rows.add(weight.key)
+                    self._add_weight(node, weight, groups)
+                continue
             parent, start = node, 0
             if isinstance(child, Tensor) and isinstance(key, str):
-                for _ in range(_MOST_GROUP_LEVELS):
-                    end = text.find(".", start + 1, len(text) - 1)
-                    if end < 0:
-                        break
-                    if (group := groups.get(text[:end])) is None:
-                        group = self._new(parent, text[start:end], dotted(node.key, text[:end]), "group")
-                        groups[text[:end]] = group
-                    parent, start = group, end + 1
+                parent, start = self._group_for(node, text, groups)
             self._add(parent, text[start:], dotted(node.key, text), child, kind)
         if plain > _MOST_PLAIN_CHILDREN:
             rest = self._new(node, "…", node.key, "rest")
             rest.detail = f"{counted(plain - _MOST_PLAIN_CHILDREN, 'more value')}, not listed"
+
+    def _group_for(self, node: Node, name: str, groups: dict[str, Node]) -> tuple[Node, int]:
+        """The row that a dotted name goes under, and where the rest of the name starts."""
+        parent, start = node, 0
+        for _ in range(_MOST_GROUP_LEVELS):
+            end = name.find(".", start + 1, len(name) - 1)
+            if end < 0:
+                break
+            if (group := groups.get(name[:end])) is None:
+                group = groups[name[:end]] = self._new(parent, name[start:end], dotted(node.key, name[:end]), "group")
+            parent, start = group, end + 1
+        return parent, start
+
+    def _add_weight(self, node: Node, weight: Weight, groups: dict[str, Node]) -> None:
+        parent, start = self._group_for(node, weight.key, groups)
+        row = self._new(parent, weight.key[start:], dotted(node.key, weight.key), WEIGHT)
+        row.weight, row.dtype, row.shard = weight, weight.scheme.name, weight.codes.shard
+        for key, tensor in weight.stored.items():
+            self._add(row, key[start:], dotted(node.key, key), tensor, "str")
 
     def _total(self, counts: dict[Tensor, int]) -> None:
         totals = add_up(self.nodes, self.tied.values(), counts)
@@ -219,10 +257,9 @@ class Builder:
             if (parent := child.parent) and child.dtype:
                 parent.missing |= child.missing
                 if not parent.tensor:
-                    parent.device, parent.dtype = (
-                        _merge(parent.device, child.device),
-                        _merge(parent.dtype, child.dtype),
-                    )
+                    parent.device = _merge(parent.device, child.device)
+                    if not parent.weight:
+                        parent.dtype = _merge(parent.dtype, child.dtype)
 
     def _mark_twins(self) -> None:
         twins = [leaf for leaves in self.tied.values() if len(leaves) > 1 for leaf in leaves[1:]]
