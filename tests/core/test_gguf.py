@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ckptscope
+from ckptscope.model.contents.tree import Tree
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -99,6 +100,8 @@ def test_metadata(order, tmp_path):
             "tokenizer.ggml.tokens": tokens,
         }
         assert checkpoint["w"].numpy().tolist() == [0, 1, 2, 3, 4, 5]
+        vocabulary = Tree(checkpoint).find(("metadata:metadata", "str:tokenizer.ggml.tokens"))
+        assert vocabulary.children[7].detail == "'token 7'"
     assert ckptscope.info(path).metadata["metadata"]["tokenizer.ggml.tokens"] == "list of 30,000"
 
 

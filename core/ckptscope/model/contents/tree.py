@@ -114,7 +114,7 @@ class Tree:
             tips.append(shorten(detail, 300))
         return Row(
             id=node.id,
-            label=printable(shorten(node.label, 200)),
+            label=printable(shorten(_label(node), 200)),
             key=node.key,
             is_tensor=bool(node.values),
             children=len(node.children),
@@ -212,6 +212,11 @@ class Tree:
             level = [row.id for page in pages[first:] for row in page.rows if row.children]
         matches = self._matching(order.filter).leaves if order.filter.strip() else self._tensor_count
         return View(tuple(pages), tuple(node.id for node in selected), matches, self._figures(self.nodes[0], order)[1])
+
+
+def _label(node: Node) -> str:
+    """Under a quantized `weight`, its `weight.absmax` is `absmax`."""
+    return node.label if node.whole is node else node.label.removeprefix(f"{node.whole.label}.")
 
 
 def _searched(node: Node) -> str:

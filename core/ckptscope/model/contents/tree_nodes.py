@@ -188,7 +188,10 @@ class Builder:
         elif isinstance(value, Device):
             node.device = value.text
         first_name = self._index.name_of(value)
-        if first_name is None or not value or (isinstance(value, (list, tuple)) and _is_short(value)):
+        if parent.kind == "metadata" and isinstance(value, list) and not _is_short(value):
+            node.detail = describe(value)
+            self._fill(node, value)
+        elif first_name is None or not value or (isinstance(value, (list, tuple)) and _is_short(value)):
             node.detail = "" if node.tensor else describe(value)
         elif id(value) in self._expanded:
             node.detail = f"same as {first_name or 'the whole file'}"
