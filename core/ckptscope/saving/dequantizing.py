@@ -21,6 +21,7 @@ from ckptscope.saving.row_edits import EditedRows
 
 _ABSORBED = Reason("Left out, being a part of a weight that was decoded", is_asked=True)
 _UNUSED = Reason("Left out, being of use only to a quantized model's kernels", is_asked=True)
+_KEEPS_NAMES = "The keys and the order of rows stay llama.cpp's, which a torch model may not share"
 _OF_INPUTS = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)(_ub)?|scale_input|weight_format")
 _OF_THE_CACHE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point)")
 _NAMED_AS_CODES = re.compile(r"weight(_packed)?$|blocks$|qdata$|(^|\.)(W_q|codes|_data)$")
@@ -53,7 +54,7 @@ class _Dequantizing:
 
     def __init__(self, edited: EditedRows, repairs: Repairs) -> None:
         stored = edited.checkpoint
-        self._configs = Configs(stored)
+        self._configs, self._stored_in_blocks = Configs(stored), stored.needs_decoding
         # With a cast to come, nothing is rounded on the way.
         self._weights = as_in_model(stored, stored.quantized, "float32" if repairs.dtype else "")
         self._unused = set(_for_kernels(stored, self._weights))
@@ -100,6 +101,8 @@ class _Dequantizing:
                 ledger.leave_out(_ABSORBED, dotted(weight.owner, key))
         for name in sorted(self._unused):
             ledger.leave_out(_UNUSED, name)
+        if decoded and self._stored_in_blocks:
+            ledger.notes.add(_KEEPS_NAMES)
         if not decoded:
             ledger.notes.add("No weight of the copy was quantized, so none was decoded")
 
