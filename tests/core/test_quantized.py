@@ -1,5 +1,6 @@
 """Quantized weights are counted, decoded, compared and exported as their own libraries decode them."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -64,6 +65,13 @@ def test_a_scheme_is_what_its_library_makes_of_it(name, tmp_path):
     assert plain[layer.key].dtype == layer.plain.dtype
     assert torch.equal(plain[layer.key], layer.plain)
     assert not ckptscope.info(tmp_path / "plain.safetensors").metadata["__metadata__"].keys() - {"format"}
+
+
+@pytest.mark.parametrize(("name", "digest"), quantized.LIBRARY_DIGESTS.items())
+def test_gptq_and_awq_layers_are_packed_as_their_libraries_pack_them(name, digest):
+    state = LAYERS[name]().state
+    data = state["fc.qweight"].numpy().tobytes() + state["fc.qzeros"].numpy().tobytes()
+    assert hashlib.sha256(data).hexdigest().startswith(digest)
 
 
 @pytest.mark.parametrize("name", ["nf4 nested bfloat16", "gptq 4", "fp8 channel", "packed 4"])

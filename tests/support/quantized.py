@@ -1,7 +1,7 @@
 """Quantized layers as their libraries write them, each with the weight that its library decodes.
 
 AutoGPTQ and AutoAWQ do not install beside a current transformers, so their layers are packed here, from integers whose
-weights are known.
+weights are known. `LIBRARY_DIGESTS` holds those packers to the libraries' own.
 """
 
 import json
@@ -186,6 +186,18 @@ def _packed(bits, grid=(40, 3), **settings):
     settings = settings or {"group_size": 64}
     return lambda: compressed(f"INT{bits}", "pack-quantized", grid, num_bits=bits, **settings)
 
+
+# The start of the SHA-256 of qweight and qzeros, as AutoGPTQ 0.7.1's QuantLinear.pack and AutoAWQ 0.2.7's
+# from_linear write them for the same weights.
+LIBRARY_DIGESTS = {
+    "gptq 2": "b122aa9148d16b6e",
+    "gptq 3": "e58a0f44c6a406a8",
+    "gptq 4": "9dcd9bcc209b53a8",
+    "gptq 8": "0325566dcb1ab2a6",
+    "gptq activation order": "9dcd9bcc209b53a8",
+    "awq": "b74be9b50ad0b0bf",
+    "awq gemv": "a375c6bb2173e6b0",
+}
 
 LAYERS = {
     "nf4": four_bit,
