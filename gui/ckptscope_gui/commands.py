@@ -207,6 +207,7 @@ _EDIT = _Menu(
         ),
         memory.COPY_CODE,
         memory.COPY_BEST_CODE,
+        memory.COPY_DEVICE_MAP,
         _Command("filter", "&Filter", lambda desk: desk.workspace.focus_filter(), "Ctrl+F", enabled=_has_file),
         _Command("cancel", "Cancel the &Job", Desk.cancel_job, "Esc", enabled=lambda desk: desk.progress() is not None),
         SEPARATOR,
@@ -287,6 +288,7 @@ _LOAD = _Menu(
             "Ctrl+T",
             enabled=_has_file,
         ),
+        _Command("choose_gpus", "Se&veral GPUs…", handlers.choose_gpus, "Ctrl+G", enabled=_has_file),
         _Command(
             "use_as_weights",
             "Use the Selected Row as the &Weights",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from PySide6.QtCore import QSignalBlocker
+from PySide6.QtCore import QSignalBlocker, Signal
 from PySide6.QtWidgets import QComboBox, QLayout, QWidget
 
 from ckptscope.base.text import format_bytes, printable
-from ckptscope.model.devices import USUAL_TARGETS, canonical, parse_target
+from ckptscope.model.devices import USUAL_TARGETS, canonical, gpus_of, kind_of, parse_targets
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.document import Document
 from ckptscope_gui.memory.compare_menu import strategies_button
@@ -14,6 +14,7 @@ from ckptscope_gui.strategy_box import StrategyBox
 from ckptscope_gui.widgets import STRETCH, Text, row
 
 _SEPARATOR = " · "
+_SEVERAL = "Several GPUs…"
 _SPACING = 6
 # A box's padding and arrow.
 _BOX_CHROME = 40
@@ -22,14 +23,16 @@ _BOX_CHROME = 40
 class TargetBox(QComboBox):
     """The devices that were found, those that the file names, and whatever is typed."""
 
+    several_asked = Signal()
+
     def __init__(self, document: Document) -> None:
         super().__init__(editable=True)
         self.setAccessibleName("Target device")
         self._document, self._is_brief = document, False
         self.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
         self.setCompleter(None)  # type: ignore[arg-type]
-        self.setToolTip("Choose or type any device, even one that this machine lacks.")
-        self.activated.connect(lambda at: self.set_device(self.itemData(at)))
+        self.setToolTip("Choose or type any device, even one that this machine lacks, or several: cuda:0,cuda:1.")
+        self.activated.connect(self._on_activated)
         self.setEditText(document.connection.habits.target)
         self.refresh()
         document.connection.machine_changed.connect(self.refresh)
@@ -37,16 +40,24 @@ class TargetBox(QComboBox):
         self.currentTextChanged.connect(self._tell_document)
         self._tell_document()
 
+    def _on_activated(self, at: int) -> None:
+        if device := self.itemData(at):
+            self.set_device(device)
+        else:
+            self.set_device(self._document.target)
+            self.several_asked.emit()
+
     def _tell_document(self) -> None:
-        self._document.set_target(self.typed())
+        if self.currentText() != _SEVERAL:
+            self._document.set_target(self.typed())
 
     def typed(self) -> str:
         """The device's name as it stands, without the words that describe it."""
         return self.currentText().partition(_SEPARATOR)[0]
 
     def device(self) -> str:
-        """The chosen device. Raises UsageError for a typo."""
-        return parse_target(self.typed())
+        """The chosen device, or several joined by commas. Raises UsageError for a typo."""
+        return parse_targets(self.typed())
 
     def set_device(self, device: str) -> None:
         if (at := self.findData(device)) >= 0:
@@ -70,7 +81,11 @@ class TargetBox(QComboBox):
             self.refresh()
 
     def width_needed(self, *, brief: bool) -> int:
-        samples = ["cuda:00"] if brief else ["cuda:0 · not on this machine", "cuda:0 · torch cannot use it"]
+        samples = (
+            ["cuda:0,cuda:1" if "," in self.typed() else "cuda:00"]
+            if brief
+            else ["cuda:0 · not on this machine", "cuda:0 · torch cannot use it"]
+        )
         return max(map(self.fontMetrics().horizontalAdvance, samples)) + _BOX_CHROME
 
     def refresh(self) -> None:
@@ -83,6 +98,9 @@ class TargetBox(QComboBox):
                 words.append(device.title)
             if device.free is not None:
                 words.append(f"{format_bytes(device.free)} free")
+        gpus = gpus_of(",".join(entries))
+        if len(alike := [gpu for gpu in gpus if kind_of(gpu) == kind_of(gpus[0])]) > 1:
+            entries[",".join(alike)] = [",".join(alike), f"over {len(alike)} GPUs"]
         for name in (*map(canonical, file.named_devices[:16]), *USUAL_TARGETS):
             if machine is None:
                 entries.setdefault(name, [name])
@@ -95,6 +113,7 @@ class TargetBox(QComboBox):
             self.clear()
             for name, words in entries.items():
                 self.addItem(printable(_SEPARATOR.join(words)), name)
+            self.addItem(_SEVERAL)
             self.set_device(typed)
 
     def showPopup(self) -> None:
@@ -130,6 +149,7 @@ class Controls(QWidget):
         layout.setSpacing(_SPACING)
         layout.setSizeConstraint(QLayout.SizeConstraint.SetNoConstraint)
         self.target.currentTextChanged.connect(self._note_target)
+        self.target.several_asked.connect(actions["choose_gpus"].trigger)
 
     def width_needed(self, *, brief: bool) -> int:
         widths = {part: part.sizeHint().width() for part in self._parts if not brief or part not in self._captions}

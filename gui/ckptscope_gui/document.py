@@ -42,7 +42,7 @@ class Document(Caller):
         self.connection, self.location, self.file = connection, location, file
         self.is_closed = False
         self.disk: requests.DiskState = "unchanged"
-        self.options = replace(connection.habits.options, trust=False, select=None, model=None)
+        self.options = replace(connection.habits.options, trust=False, select=None, model=None, dtype=None)
         self.checks = self.checked = CheckOptions(on=connection.habits.check_on)
         self.report: Report | None = None
         self.target = connection.habits.target
@@ -147,6 +147,11 @@ class Document(Caller):
         """Follows the Target box, whose text may not be a device yet."""
         self.target = typed
         self.target_changed.emit()
+
+    def options_for(self, device: str) -> LoadOptions:
+        """The options for a load to `device`, with the sizes that the user gave for just those GPUs."""
+        sizes = self.connection.habits.gpu_sizes.get(device, ())
+        return replace(self.options, device=device, gpu_sizes=sizes, python=self.connection.python)
 
     def set_options(self, options: LoadOptions) -> None:
         changes_keys = (options.model, options.select) != (self.options.model, self.options.select)

@@ -22,5 +22,7 @@ class Habits:
     check_on: str | None = None
     target: str = "cpu"
     strategy: str = DEFAULT_STRATEGY
+    # For each target that lists several devices, the sizes that its GPUs were given.
+    gpu_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # The strategies that Compare leaves out.
     unticked: frozenset[str] = frozenset()

@@ -135,6 +135,15 @@ def predict_for_size(desk: Desk) -> None:
     _loading(desk).predict_for_size()
 
 
+def choose_gpus(desk: Desk) -> None:
+    from ckptscope_gui.dialogs.gpus import GpusDialog
+
+    flow = _loading(desk)
+    dialog = GpusDialog(desk, desk.workspace.document, desk.workspace.controls.target.set_device)
+    dialog.accepted.connect(lambda: flow.predict())
+    dialog.open()
+
+
 def use_as_weights(desk: Desk) -> None:
     document = desk.workspace.document
     if row := desk.workspace.tree.current_row():

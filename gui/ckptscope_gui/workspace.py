@@ -109,7 +109,12 @@ class Workspace(QWidget):
 
         page = self.tabs.place("Memory", MemoryTab(self.document, self._actions, self._theme))
         page.changed.connect(self.changed)
+        page.changed.connect(self._colour_by_plan)
         return page
+
+    def _colour_by_plan(self) -> None:
+        plan = self.memory.plan
+        self.tree.show_plan(plan.file_map if plan else None)
 
     @functools.cached_property
     def tensor(self) -> TensorTab:

@@ -125,7 +125,7 @@ def test_a_run_that_will_not_fit_waits_to_be_confirmed(twin, start, on_gpu, monk
     assert "out of memory" in user.space.memory.view.verdict.text()
     scene = user.space.memory.view.panel.scene
     assert [column.name for column in scene.columns if column.state == "stopped"] == ["model.to"]
-    assert scene.capacity == W // 2
+    assert scene.gpu_lanes[0].capacity == W // 2
 
 
 @pytest.mark.parametrize("how", ["cancel", "close"])

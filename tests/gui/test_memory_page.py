@@ -131,7 +131,7 @@ def test_the_gpu_lane_offers_a_prediction_for_a_size(user, qtbot, on_gpu, no_gpu
     assert page.selected_run().strategy == "cpu-then-move"
     assert panel.picture.gpu.canvas.isVisible()
     scene = select(page, "move-then-map")
-    assert scene.capacity_label == "cuda:0 holds 96 MiB"
+    assert scene.capacity_label(scene.gpu_lanes[0]) == "cuda:0 holds 96 MiB"
     assert [column.name for column in scene.columns if column.state == "stopped"] == ["torch.load"]
 
     panel.size_box.setEditText("1 GiB")

@@ -47,8 +47,8 @@ class Backdrop(Brush):
             self._paint_column(column)
         self._paint_lane("disk", "Disk")
         self._paint_lane("host", "Host")
-        if self.scene.has_gpu:
-            self._paint_lane("gpu", "GPU")
+        for lane in self.scene.gpu_lanes if self.scene.has_gpu else ():
+            self._paint_lane("gpu", lane.device or "GPU", lane.device)
         if self.scene.axis == "time":
             self._paint_clock()
 
@@ -110,8 +110,8 @@ class Backdrop(Brush):
             )
             self.write(row, f"+{brief_bytes(size)}", self.colors.muted, self.frame.small, Align.AlignHCenter)
 
-    def _paint_lane(self, place: Place, name: str) -> None:
-        frame, colors, lane = self.frame, self.colors, self.frame.lanes[place]
+    def _paint_lane(self, place: Place, name: str, gpu: str | None = None) -> None:
+        frame, colors, lane = self.frame, self.colors, self.frame.lane(place, gpu)
         label = QRectF(PADDING, 0, frame.left - 2 * PADDING, frame.line)
         label.moveCenter(QPointF(label.center().x(), lane.center().y()))
         self.write(label, name, self.color_of(place), frame.bold)

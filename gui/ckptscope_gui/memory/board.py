@@ -6,10 +6,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ckptscope.base.text import natural_key
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.results import Comparison, Phase, Run, RunUpdate
 from ckptscope.loading.verdict import judged
-from ckptscope_gui.memory.traces import Trace, trace_of
+from ckptscope_gui.memory.traces import Trace, fullest_gpu_peak, trace_of
 
 # A skipped run was to be measured, and shows the prediction that kept it from running.
 Origin = Literal["waiting", "measured", "predicted", "skipped"]
@@ -48,10 +49,25 @@ class Entry:
         return self.run.status == "running"
 
     @property
+    def gpus(self) -> list[str]:
+        """The GPUs that it was aimed at, and any other that it used."""
+        return sorted({*self.group.comparison.gpus, *self.trace.gpus}, key=natural_key)
+
+    def room_on(self, device: str) -> int | None:
+        """The bytes that a GPU had free for this run, or was taken to have."""
+        comparison = self.group.comparison
+        for run in filter(None, (self.run, self.expected)):
+            if device in run.devices and run.devices[device].free_bytes is not None:
+                return run.devices[device].free_bytes
+        if comparison.plan and device in comparison.plan.shares:
+            return comparison.plan.shares[device].size_bytes
+        return comparison.device_free_bytes if comparison.gpus == (device,) else None
+
+    @property
     def most_bytes(self) -> int:
         """The room that its curves need. Until it ends the prediction counts too, so that scales hold still."""
         if self.is_pending and self.expected:
-            foreseen = (self.expected.peak_host_bytes, self.expected.peak_device_bytes)
+            foreseen = (self.expected.peak_host_bytes, fullest_gpu_peak(self.expected))
             return max(self.trace.most_bytes, *(peak or 0 for peak in foreseen))
         return self.trace.most_bytes
 
@@ -74,7 +90,8 @@ class Group:
         comparison = self.comparison
         target = f"Predicted for {comparison.device}" if comparison.predicted else f"To {comparison.device}"
         weights = comparison.weights and f"the weights under {comparison.weights}"
-        return " · ".join(filter(None, (target, weights, self.remark)))
+        dtype = comparison.dtype and f"as {comparison.dtype}"
+        return " · ".join(filter(None, (target, dtype, weights, self.remark)))
 
     def newest(self, strategy: str | None) -> Entry | None:
         """The run that the verdict means by this name."""
@@ -116,7 +133,9 @@ class Board:
         return next((entry for entry in self.batch if entry.is_pending), None)
 
     def _group(self, comparison: Comparison, model: str | None) -> Group:
-        key = (comparison.device, comparison.predicted, comparison.weights, model)
+        # Runs that followed different plans cannot be held against each other. A prediction replaces the last.
+        placement = tuple(comparison.plan.device_map.items()) if comparison.plan and not comparison.predicted else ()
+        key = (comparison.device, comparison.predicted, comparison.weights, model, comparison.dtype, placement)
         for group in self.groups:
             if group.key == key:
                 return group
@@ -127,8 +146,9 @@ class Board:
         """Joins the earlier predictions for that target, unless the GPU's size has changed since."""
         group = self._group(prediction, model)
         joined = [prediction]
-        if group.comparison.device_free_bytes == prediction.device_free_bytes:
-            joined.insert(0, group.comparison)
+        earlier = group.comparison
+        if earlier.device_free_bytes == prediction.device_free_bytes and earlier.plan == prediction.plan:
+            joined.insert(0, earlier)
         runs = tuple({run.strategy: run for each in joined for run in each.runs}.values())
         merged = replace(prediction, runs=runs, skipped=_still_skipped(joined, runs))
         group.comparison = judged(merged, model_seen=False)
@@ -148,7 +168,12 @@ class Board:
             prediction, runs=(), predicted=False, verdict="", notes=(), recommended=None, recommended_plain=None
         )
         group = self._group(blank, model)
-        group.comparison = replace(group.comparison, device_free_bytes=prediction.device_free_bytes)
+        group.comparison = replace(
+            group.comparison,
+            device_free_bytes=prediction.device_free_bytes,
+            plan=prediction.plan,
+            advice=prediction.advice,
+        )
         names = {run.strategy for run in prediction.runs}
         group.entries = [e for e in group.entries if e.origin != "skipped" or e.run.strategy not in names]
         for run in prediction.runs:

@@ -70,7 +70,11 @@ def _stopped_at(entry: Entry, columns: list[Column]) -> int | None:
         room = 0 if run.status == "failed" else free
         is_shared = entry.group.comparison.device == "mps"
         for point in entry.trace.points:
-            if room is not None and point.reserved + (point.host if is_shared else 0) > room:
+            if len(entry.gpus) > 1 and run.status != "failed":
+                is_over = any(point.on(gpu).reserved > (entry.room_on(gpu) or math.inf) for gpu in entry.gpus)
+            else:
+                is_over = room is not None and point.reserved + (point.host if is_shared else 0) > room
+            if is_over:
                 return math.ceil(point.time) - 1
         return None
     if run.status == "failed" and run.steps and run.details:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from PySide6.QtGui import QGuiApplication
 
 from ckptscope.loading.catalogue import all_strategies, explanation
-from ckptscope.loading.results import Run
+from ckptscope.loading.results import DevicePlan, Run
 from ckptscope_gui import handlers
 from ckptscope_gui.actions import Command, Menu
 from ckptscope_gui.desk import Desk
@@ -46,6 +46,16 @@ def _copy(name: str, text: str, shortcut: str, pick: Callable[[MemoryTab], Run |
     return _Command(name, text, copy, shortcut, enabled=lambda desk: run_of(desk) is not None, wording=wording)
 
 
+def _plan_of(desk: Desk) -> DevicePlan | None:
+    return desk.memory.comparison.plan if desk.memory and desk.memory.comparison else None
+
+
+def _copy_device_map(desk: Desk) -> None:
+    if plan := _plan_of(desk):
+        entries = "".join(f"    {name!r}: {device!r},\n" for name, device in plan.device_map.items())
+        QGuiApplication.clipboard().setText(f"device_map = {{\n{entries}}}\n")
+
+
 def _pin_wording(desk: Desk) -> tuple[str, str]:
     if desk.memory and desk.memory.pinned and desk.memory.pinned is desk.memory.selected:
         return "Un&pin", "Stop showing this run behind the others"
@@ -77,6 +87,9 @@ def _show_aspect(aspect: Aspect) -> Command[Desk]:
 
 COPY_CODE = _copy("copy_code", "Copy the Run's &Code", "Ctrl+Shift+C", lambda page: page.selected_run())
 COPY_BEST_CODE = _copy("copy_best_code", "Copy &Best Code", "", lambda page: page.best_run())
+COPY_DEVICE_MAP = _Command(
+    "copy_device_map", "Copy device_&map", _copy_device_map, enabled=lambda desk: _plan_of(desk) is not None
+)
 STRATEGIES = Menu[Desk](
     "&Strategies to Compare", [_tick(name, module.TITLE) for name, module in all_strategies().items()]
 )

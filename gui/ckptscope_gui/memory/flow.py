@@ -46,14 +46,11 @@ class LoadFlow:
             return
         self._tab.assumed_gpu_bytes = size
         options = self._options_for(shown.device if shown and shown.device != "cpu" else _ANY_GPU)
-        self._predict(replace(options, gpu_memory=size, without=()))
+        self._predict(replace(options, gpu_memory=size, gpu_sizes=(), without=()))
 
     def _options_for(self, device: str, *strategies: str) -> LoadOptions:
-        connection = self._document.connection
-        unticked = tuple(sorted(connection.habits.unticked))
-        return replace(
-            self._document.options, device=device, strategies=strategies, without=unticked, python=connection.python
-        )
+        unticked = tuple(sorted(self._document.connection.habits.unticked))
+        return replace(self._document.options_for(device), strategies=strategies, without=unticked)
 
     def _options(self, *strategies: str) -> LoadOptions | None:
         """What the controls say, or None once the user has been told what is wrong with them."""

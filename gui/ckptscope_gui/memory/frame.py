@@ -11,10 +11,11 @@ from ckptscope_gui.memory.scene import Place, Scene
 
 PADDING = 6
 _MOST_CODE_LINES = 5
+_BETWEEN_GPUS = 5
 
 
 class Frame:
-    """From the top: the code, the disk, the host, the GPU, and a clock if the axis is time."""
+    """From the top: the code, the disk, the host, each GPU, and a clock if the axis is time."""
 
     def __init__(self, scene: Scene, size: QSize, font: QFont) -> None:
         self.font, self.small, self.bold = QFont(font), QFont(font), QFont(font)
@@ -32,14 +33,25 @@ class Frame:
         self.code_height = (max(code_lines, 2) + caption_lines) * self.line + PADDING
         disk = self._strip(self.code_height, self.line + PADDING)
         bottom = size.height() - (self.line + PADDING if scene.axis == "time" else PADDING)
+        count = len(scene.gpu_lanes)
         if scene.has_gpu:
-            gap = self.line + PADDING
-            height = max(1, (bottom - disk.bottom() - gap) / 2)
-            host, gpu = self._strip(disk.bottom(), height), self._strip(bottom - height, height)
+            gaps = self.line + PADDING + (count - 1) * _BETWEEN_GPUS
+            height = max(1, (bottom - disk.bottom() - gaps) / (count + 1))
+            all_gpus = count * height + (count - 1) * _BETWEEN_GPUS
+            host, gpu = self._strip(disk.bottom(), height), self._strip(bottom - all_gpus, all_gpus)
         else:
+            height = 0
             host, gpu = self._strip(disk.bottom(), max(1, bottom - disk.bottom())), self._strip(bottom, 0)
         self.lanes: dict[Place, QRectF] = {"disk": disk, "host": host, "gpu": gpu}
+        self._gpus = {
+            lane.device: self._strip(gpu.top() + at * (height + _BETWEEN_GPUS), height)
+            for at, lane in enumerate(scene.gpu_lanes)
+        }
         self.bottom = bottom
+
+    def lane(self, place: Place, gpu: str | None = None) -> QRectF:
+        """One GPU's part of the GPU lane, if it has one of its own; otherwise all of `place`."""
+        return self._gpus.get(gpu, self.lanes[place]) if place == "gpu" else self.lanes[place]
 
     def _strip(self, top: float, height: float) -> QRectF:
         return QRectF(self.left, round(top), self.width, round(height))

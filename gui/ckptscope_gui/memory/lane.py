@@ -36,9 +36,11 @@ class Lane:
         for item in (self.curve, self.dotted, self.ghost):
             self._box.addItem(item, ignoreBounds=True)
 
-    def draw(self, scene: Scene, colors: Palette) -> None:
+    def draw(self, scene: Scene, colors: Palette, gpu: str | None = None) -> None:
+        """With `gpu`, the figures are that device's alone."""
         color = colors.cpu if self._main == "host" else colors.gpu
-        points, is_predicted = scene.entry.trace.points, scene.entry.is_predicted
+        points, is_predicted = [point.on(gpu) for point in scene.entry.trace.points], scene.entry.is_predicted
+        pinned = [point.on(gpu) for point in scene.ghost.trace.points] if scene.ghost else []
         # pyqtgraph's pens are in device pixels.
         pixel = self.canvas.devicePixelRatioF()
         style = Qt.PenStyle.DashLine if is_predicted else Qt.PenStyle.SolidLine
@@ -51,9 +53,9 @@ class Lane:
         dotted_pen = pg.mkPen(color, width=1.2 * pixel, style=Qt.PenStyle.DotLine)
         has_other = self._other == "reserved" or scene.entry.trace.maps_the_file
         self.dotted.setData(**_series(points if has_other else (), self._other, scene.ruler), pen=dotted_pen)
-        behind = _series(scene.ghost.trace.points if scene.ghost else (), self._main, scene.ruler)
+        behind = _series(pinned, self._main, scene.ruler)
         if scene.ghost and scene.axis == "step":
-            peak = max((getattr(point, self._main) for point in scene.ghost.trace.points), default=0)
+            peak = max((getattr(point, self._main) for point in pinned), default=0)
             behind = {"x": np.array([0.0, 1.0]), "y": np.array([peak, peak], float)}
         self.ghost.setData(**behind, pen=pg.mkPen(translucent(colors.muted, 170), width=2 * pixel))
         self._box.setRange(xRange=(0, 1), yRange=(0, scene.top_bytes), padding=0)

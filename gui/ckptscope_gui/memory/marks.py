@@ -8,7 +8,7 @@ from PySide6.QtGui import QColor, QFont, QFontMetrics, QPen, QPolygonF
 from ckptscope_gui.memory.backdrop import Align, Brush
 from ckptscope_gui.memory.columns import Column
 from ckptscope_gui.memory.frame import PADDING
-from ckptscope_gui.memory.scene import Arrow, Chip, Place
+from ckptscope_gui.memory.scene import Arrow, Chip, GpuLane, Place
 from ckptscope_gui.memory.traces import brief_bytes
 from ckptscope_gui.theme import translucent
 
@@ -20,8 +20,8 @@ _NARROWEST = 14
 class Marks(Brush):
     def paint(self) -> None:
         scene = self.scene
-        if scene.has_gpu and scene.capacity is not None:
-            self._paint_capacity(scene.capacity)
+        for lane in scene.gpu_lanes if scene.has_gpu else ():
+            self._paint_capacity(lane)
         self._paint_key()
         for column in scene.columns:
             area = self.frame.across(scene.ruler.span(column), 0, 0)
@@ -31,8 +31,7 @@ class Marks(Brush):
             if column.state == "stopped":
                 self._paint_stop(column)
 
-    def _y(self, place: Place, size: float) -> float:
-        lane = self.frame.lanes[place]
+    def _y(self, lane: QRectF, size: float) -> float:
         return lane.bottom() - lane.height() * min(1.0, size / self.scene.top_bytes)
 
     def _label(self, corner: QPointF, text: str, color: str, font: QFont) -> None:
@@ -42,12 +41,15 @@ class Marks(Brush):
         self.painter.fillRect(area, translucent(self.colors.surface, 190))
         self.write(area, text, color, font, Align.AlignHCenter)
 
-    def _paint_capacity(self, capacity: int) -> None:
-        lane, y = self.frame.lanes["gpu"], round(self._y("gpu", capacity))
+    def _paint_capacity(self, gpu: GpuLane) -> None:
+        if gpu.capacity is None:
+            return
+        lane = self.frame.lane("gpu", gpu.device)
+        y = round(self._y(lane, gpu.capacity))
         self.rule(QLineF(lane.left(), y, lane.right(), y), self.colors.muted, Qt.PenStyle.DashLine)
         has_room_above = y - lane.top() > self.frame.line
         top = y - self.frame.line - 1 if has_room_above else y + 2
-        self._label(QPointF(lane.left() + 2, top), self.scene.capacity_label, self.colors.muted, self.frame.small)
+        self._label(QPointF(lane.left() + 2, top), self.scene.capacity_label(gpu), self.colors.muted, self.frame.small)
 
     def _paint_key(self) -> None:
         """Names the lines other than the filled one, and marks a prediction in both lanes."""
@@ -82,19 +84,23 @@ class Marks(Brush):
         frame, lanes = self.frame, self.frame.lanes
         reach = min(1.3 * frame.line, lanes["host"].height() / 4)
         if arrow.source == "disk":
-            top, bottom, middle = lanes["disk"].top() + 3, lanes["host"].top() + reach / 2, lanes["disk"].center().y()
+            top, ends, middle = lanes["disk"].top() + 3, [lanes["host"].top() + reach / 2], lanes["disk"].center().y()
         else:
-            top, bottom = lanes["host"].bottom() - reach, lanes["gpu"].top() + reach
-            middle = (top + bottom) / 2
-        tail, tip = (bottom, top) if arrow.source == "gpu" else (top, bottom)
-        neck = tip + (1.6 * _HEAD if tip < tail else -1.6 * _HEAD)
+            top = lanes["host"].bottom() - reach
+            ends = [frame.lane("gpu", gpu).top() + reach for gpu in arrow.gpus] or [lanes["gpu"].top() + reach]
+            middle = (lanes["host"].bottom() + lanes["gpu"].top()) / 2
+        # One shaft, with a head in each lane that it feeds.
+        tail, tips = (max(ends), [top]) if arrow.source == "gpu" else (top, sorted(ends))
+        back = 1.6 * _HEAD if arrow.source == "gpu" else -1.6 * _HEAD
         x = area.left() + min(16, area.width() / 2)
         color = self.colors.error if arrow.is_waste else self.colors.text
         self.painter.setPen(QPen(QColor(color), 2.2))
-        self.painter.drawLine(QPointF(x, tail), QPointF(x, neck))
+        self.painter.drawLine(QPointF(x, tail), QPointF(x, tips[-1] + back))
         self.painter.setPen(Qt.PenStyle.NoPen)
         self.painter.setBrush(QColor(color))
-        self.painter.drawPolygon(QPolygonF([QPointF(x, tip), QPointF(x - _HEAD, neck), QPointF(x + _HEAD, neck)]))
+        for tip in tips:
+            head = [QPointF(x, tip), QPointF(x - _HEAD, tip + back), QPointF(x + _HEAD, tip + back)]
+            self.painter.drawPolygon(QPolygonF(head))
         room = QRectF(x + PADDING, middle - frame.line / 2, area.right() - x - PADDING + 8, frame.line)
         size = brief_bytes(arrow.size)
         for text in (f"{size} {arrow.words}", f"{size} {arrow.word}", size):
@@ -104,15 +110,17 @@ class Marks(Brush):
 
     def _paint_chips(self, area: QRectF, chips: list[Chip]) -> None:
         frame, colors = self.frame, self.colors
-        right = dict.fromkeys(frame.lanes, area.right() - PADDING)
+        # How far left the chips have come, by the bottom of their lane.
+        right: dict[float, float] = {}
         for chip in chips:
             width = QFontMetrics(frame.bold).horizontalAdvance(chip.text) + 2 * PADDING
+            floor = frame.lane(chip.place, chip.gpu).bottom()
             box = QRectF(
-                right[chip.place] - width, frame.lanes[chip.place].bottom() - frame.line - 6, width, frame.line + 2
+                right.get(floor, area.right() - PADDING) - width, floor - frame.line - 6, width, frame.line + 2
             )
             if box.left() < area.left():
                 continue
-            right[chip.place] = box.left() - 3
+            right[floor] = box.left() - 3
             color = {"plain": self.color_of(chip.place), "empty": colors.muted, "waste": colors.error}[chip.tone]
             self.painter.setPen(QPen(QColor(color), 1))
             self.painter.setBrush(QColor(colors.surface))
@@ -123,14 +131,15 @@ class Marks(Brush):
         scene, frame = self.scene, self.frame
         points = [p for p in scene.entry.trace.points if column.seconds.start <= p.time <= column.seconds.end]
         place: Place = "gpu" if scene.has_gpu and any(point.gpu for point in points) else "host"
+        gpu = scene.fullest_lane(points)
+        points, lane = [point.on(gpu.device) for point in points], frame.lane(place, gpu.device)
         if scene.entry.is_predicted or not points:
             span = scene.ruler.span(column)
-            x, size = frame.x(span.start + span.length / 2), scene.capacity or 0
+            x, size = frame.x(span.start + span.length / 2), gpu.capacity or 0
         else:
             x, size = frame.x(scene.ruler.place(points[-1].time)), max(getattr(point, place) for point in points)
-        x, y = min(x, frame.x(1) - _HEAD), self._y(place, size)
+        x, y = min(x, frame.x(1) - _HEAD), self._y(lane, size)
         self.painter.setPen(QPen(QColor(self.colors.error), 2.5))
         self.painter.drawLines([QLineF(x - 5, y - 5, x + 5, y + 5), QLineF(x - 5, y + 5, x + 5, y - 5)])
-        lane = frame.lanes[place]
         top = y + PADDING if y + PADDING + frame.line < lane.bottom() else y - PADDING - frame.line
         self._label(QPointF(x + PADDING, top), scene.stop_label, self.colors.error, frame.bold)

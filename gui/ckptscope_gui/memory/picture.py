@@ -49,6 +49,8 @@ class RunPicture(QWidget):
         self.frame: Frame | None = None
         self.host = Lane(self, "Host memory plot", "host", "mapped")
         self.gpu = Lane(self, "GPU memory plot", "gpu", "reserved")
+        # The first is `gpu`. More are made when a run needs them.
+        self.gpus = [self.gpu]
         self._glass = _Glass(self, theme)
         self.setAccessibleName("The selected run, step by step")
         self.setMouseTracking(True)
@@ -63,12 +65,19 @@ class RunPicture(QWidget):
     def _arrange(self) -> None:
         scene = self.scene
         self.host.canvas.setVisible(scene is not None)
-        self.gpu.canvas.setVisible(scene is not None and scene.has_gpu)
+        shown = scene.gpu_lanes if scene and scene.has_gpu else []
+        while len(self.gpus) < len(shown):
+            self.gpus.append(Lane(self, f"Memory plot of GPU {len(self.gpus) + 1}", "gpu", "reserved"))
+            self._glass.raise_()
+        for at, lane in enumerate(self.gpus):
+            lane.canvas.setVisible(at < len(shown))
         self.frame = Frame(scene, self.size(), self.font()) if scene else None
         if scene and self.frame:
-            for lane, area in ((self.host, self.frame.lanes["host"]), (self.gpu, self.frame.lanes["gpu"])):
-                lane.canvas.setGeometry(area.toRect())
-                lane.draw(scene, self._theme.colors)
+            self.host.canvas.setGeometry(self.frame.lanes["host"].toRect())
+            self.host.draw(scene, self._theme.colors)
+            for lane, gpu in zip(self.gpus, scene.gpu_lanes, strict=False):
+                lane.canvas.setGeometry(self.frame.lane("gpu", gpu.device).toRect())
+                lane.draw(scene, self._theme.colors, gpu.device)
         self._glass.setGeometry(self.rect())
         self.update()
 

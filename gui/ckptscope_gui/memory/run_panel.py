@@ -109,7 +109,7 @@ class RunPanel(QFrame):
         self.lesson.setText(_first_lines(wording.lesson_of(entry)) if entry else "")
         self.facts.setText(wording.facts_of(entry) if entry else "")
         self.offer.setVisible(self._can_predict and self.scene is not None and not self.scene.has_gpu)
-        has_size = entry is not None and entry.origin == "predicted" and entry.group.comparison.device != "cpu"
+        has_size = entry is not None and entry.origin == "predicted" and len(entry.group.comparison.gpus) == 1
         self.sizer.setVisible(self._can_predict and has_size)
         if entry:
             self.size_box.show_size(entry.group.comparison.device_free_bytes)

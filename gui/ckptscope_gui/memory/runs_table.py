@@ -9,6 +9,7 @@ from PySide6.QtCore import QPointF, QRectF, QSize, Qt
 from PySide6.QtGui import QColor, QPainter, QPalette, QPen, QPolygonF
 from PySide6.QtWidgets import QStyledItemDelegate, QStyleOptionViewItem, QTreeWidgetItem
 
+from ckptscope.base.text import format_bytes, natural_key
 from ckptscope.loading import lessons
 from ckptscope.loading.catalogue import explanation
 from ckptscope.loading.verdict import flaws
@@ -22,6 +23,8 @@ from ckptscope_resources.palettes import Palette
 Lane = Literal["host", "gpu"]
 _TRACKS: dict[int, Lane] = {1: "host", 2: "gpu"}
 _NAME, _HOST_TRACK, _GPU_TRACK, _OUTCOME, _HOST, _MAPPED, _GPU, _COPIED, _MODEL = range(9)
+_MOST_PEAKS_LISTED = 2
+_BETWEEN_TRACKS = 6
 
 
 class _Cell(NamedTuple):
@@ -59,6 +62,28 @@ def _outcome(entry: Entry) -> _Cell:
     return _Cell(brief_seconds(run.seconds or 0))
 
 
+def _peak_by_gpu(entry: Entry) -> dict[str, int]:
+    """Empty unless the run has several GPUs."""
+    if len(entry.gpus) < 2 or not entry.trace.points:
+        return {}
+    peaks = {gpu: max(point.on(gpu).gpu for point in entry.trace.points) for gpu in entry.gpus}
+    return peaks | {gpu: held.peak_bytes for gpu, held in entry.run.devices.items() if held.peak_bytes}
+
+
+def _gpu_peak(entry: Entry, total: int | None) -> str:
+    peaks = list(_peak_by_gpu(entry).values())
+    if len(peaks) > _MOST_PEAKS_LISTED:
+        return f"≤ {brief_bytes(max(peaks))} each"
+    return " | ".join(map(brief_bytes, peaks)) or brief_bytes(total)
+
+
+def _model_place(entry: Entry) -> str:
+    run, comparison = entry.run, entry.group.comparison
+    if run.status != "done":
+        return "–"
+    return "as planned" if comparison.plan and run.is_on(comparison.device) else run.model_device or "–"
+
+
 def _cells(entry: Entry) -> list[_Cell]:
     run, comparison = entry.run, entry.group.comparison
     host, mapped, gpu = run.peak_host_bytes, run.peak_mapped_bytes, run.peak_device_bytes
@@ -73,15 +98,16 @@ def _cells(entry: Entry) -> list[_Cell]:
         _outcome(entry),
         _Cell(brief_bytes(host)),
         _Cell(brief_bytes(mapped)),
-        _Cell(brief_bytes(gpu), lessons.holds_too_much(run, comparison)),
+        _Cell(_gpu_peak(entry, gpu), lessons.holds_too_much(run, comparison)),
         _Cell(f"{round(copied, 1):g}×" if copied else "–", lessons.copies_too_much(run, comparison)),
-        _Cell((run.status == "done" and run.model_device) or "–", lessons.is_stranded(run, comparison)),
+        _Cell(_model_place(entry), lessons.is_stranded(run, comparison)),
     ]
 
 
 def _tip(entry: Entry) -> str:
     run = entry.run
     lines = [f"{run.strategy}: {run.title}", explanation(run.strategy), run.message, *flaws(run)]
+    lines += [f"{gpu} peaks at {format_bytes(peak)}." for gpu, peak in _peak_by_gpu(entry).items()]
     if entry.is_predicted:
         lines.append("These figures are predicted, not measured.")
     return plain_tip("\n".join(filter(None, lines)))
@@ -105,10 +131,19 @@ class _TrackDelegate(QStyledItemDelegate):
     def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: AnyIndex) -> None:
         super().paint(painter, option, index)
         entry = self._table.entry_at(index.row())
-        if entry and entry.trace.points and index.column() in _TRACKS:
-            self._paint_track(painter, QRectF(option.rect).adjusted(5, 2, -8, -2), entry, _TRACKS[index.column()])
+        if not entry or not entry.trace.points or index.column() not in _TRACKS:
+            return
+        area, lane, gpus = QRectF(option.rect).adjusted(5, 2, -8, -2), _TRACKS[index.column()], self._table.gpus
+        if lane == "host" or not gpus or not entry.trace.gpus:
+            self._paint_track(painter, area, entry, lane)
+            return
+        width = (area.width() + _BETWEEN_TRACKS) / len(gpus)
+        for at, gpu in enumerate(gpus):
+            if gpu in entry.gpus:
+                part = QRectF(area.left() + at * width, area.top(), width - _BETWEEN_TRACKS, area.height())
+                self._paint_track(painter, part, entry, lane, gpu)
 
-    def _paint_track(self, painter: QPainter, area: QRectF, entry: Entry, lane: Lane) -> None:
+    def _paint_track(self, painter: QPainter, area: QRectF, entry: Entry, lane: Lane, gpu: str | None = None) -> None:
         colors, table = self._theme.colors, self._table
         if lane == "gpu" and not entry.group.comparison.uses_gpu:
             return
@@ -116,7 +151,7 @@ class _TrackDelegate(QStyledItemDelegate):
         line = [
             QPointF(
                 area.left() + area.width() * point.time / length,
-                area.bottom() - area.height() * (point.host if lane == "host" else point.gpu) / table.top_bytes,
+                area.bottom() - area.height() * (point.host if lane == "host" else point.on(gpu).gpu) / table.top_bytes,
             )
             for point in entry.trace.points
         ]
@@ -145,6 +180,8 @@ class RunsTable(Table):
         self._rows: list[Entry | Group] = []
         self._looks: list[tuple[Entry | Group, list[_Cell], Palette]] = []
         self.top_bytes = self.most_seconds = self.most_steps = 1.0
+        # The GPUs whose tracks stand side by side, once any run has several.
+        self.gpus: list[str] = []
         self.row_height = self.fontMetrics().height() + 8
         self.setAlternatingRowColors(False)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -179,6 +216,9 @@ class RunsTable(Table):
                 self._rows.append(group)
             self._rows += group.entries
         self.top_bytes = round_top(max((entry.most_bytes for entry in entries), default=0))
+        self.gpus = []
+        if any(len(entry.gpus) > 1 for entry in entries):
+            self.gpus = sorted({gpu for entry in entries for gpu in entry.gpus}, key=natural_key)
         self.most_seconds = max((e.trace.seconds for e in entries if not e.is_predicted), default=0) or 1
         self.most_steps = max((e.trace.seconds for e in entries if e.is_predicted), default=0) or 1
         cells = [
@@ -203,10 +243,13 @@ class RunsTable(Table):
         kinds = {group.comparison.predicted for group in groups}
         outcome = "Will it fit?" if kinds == {True} else "Time"
         name = f"To {groups[0].comparison.device}" if len(groups) == 1 else "Strategy"
+        if len(groups) == 1 and groups[0].comparison.dtype:
+            name += f" as {groups[0].comparison.dtype}"
+        gpus = " | ".join(self.gpus) if len(self.gpus) <= _MOST_PEAKS_LISTED else f"{self.gpus[0]} to {self.gpus[-1]}"
         return [
             name,
             f"Host, {scale}",
-            f"GPU, {scale}",
+            f"{gpus or 'GPU'}, {scale}",
             outcome,
             "Host peak",
             "Mapped",

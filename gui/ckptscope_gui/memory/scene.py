@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -12,7 +13,7 @@ from ckptscope.loading.steps import START_DEVICE
 from ckptscope.model.devices import is_accelerator
 from ckptscope_gui.memory.board import Entry
 from ckptscope_gui.memory.columns import Axis, Column, Ruler, columns_of
-from ckptscope_gui.memory.traces import MAPPED_NOISE_BYTES, brief_bytes, round_top
+from ckptscope_gui.memory.traces import MAPPED_NOISE_BYTES, Point, brief_bytes, round_top
 
 Place = Literal["disk", "host", "gpu"]
 # A capacity further above the curves than this would flatten them, so it is drawn off the scale.
@@ -28,6 +29,8 @@ class Arrow(NamedTuple):
     words: str
     word: str
     is_waste: bool = False
+    # The GPUs at its end, where each has a lane.
+    gpus: tuple[str, ...] = ()
 
 
 class Chip(NamedTuple):
@@ -36,14 +39,14 @@ class Chip(NamedTuple):
     place: Place
     text: str
     tone: Literal["plain", "empty", "waste"] = "plain"
+    gpu: str | None = None
 
 
-def _places(device: str | None) -> list[Place]:
-    if device == "mixed":
-        return ["host", "gpu"]
-    if device is None:
-        return []
-    return ["gpu"] if is_accelerator(device) else ["host"]
+class GpuLane(NamedTuple):
+    """The lane of one GPU, or with no `device`, the only lane. `capacity` is the room that it had."""
+
+    device: str | None
+    capacity: int | None
 
 
 class Scene:
@@ -59,18 +62,35 @@ class Scene:
         self.columns = columns_of(entry)
         self.ruler = Ruler(self.columns, self.axis, seconds)
         self.has_gpu = self.comparison.uses_gpu or any(each.trace.uses_gpu for each in drawn)
-        self.capacity = self.comparison.device_free_bytes
+        self.gpu_lanes = [GpuLane(None, self.comparison.device_free_bytes)]
+        if len(entry.gpus) > 1:
+            self.gpu_lanes = [GpuLane(device, entry.room_on(device)) for device in entry.gpus]
         most = max(each.most_bytes for each in (*entry.group.entries, *drawn))
-        if self.capacity is not None and self.capacity <= _ROOM_FOR_CAPACITY * most:
-            most = max(most, self.capacity)
-        self.top_bytes = round_top(most * 1.05)
+        near = [
+            lane.capacity for lane in self.gpu_lanes if lane.capacity and lane.capacity <= _ROOM_FOR_CAPACITY * most
+        ]
+        self.top_bytes = round_top(max([most, *near]) * 1.05)
 
-    @property
-    def capacity_label(self) -> str:
-        room = f"{brief_bytes(self.capacity)} free on {self.comparison.device}"
+    def capacity_label(self, lane: GpuLane) -> str:
+        device = lane.device or next(iter(self.comparison.gpus), self.comparison.device)
+        room = f"{brief_bytes(lane.capacity)} free on {device}"
         if self.comparison.predicted:
-            room = f"{self.comparison.device} holds {brief_bytes(self.capacity)}"
-        return room if (self.capacity or 0) <= self.top_bytes else f"↑ {room}"
+            room = f"{device} holds {brief_bytes(lane.capacity)}"
+        return room if (lane.capacity or 0) <= self.top_bytes else f"↑ {room}"
+
+    def fullest_lane(self, points: Sequence[Point]) -> GpuLane:
+        """The GPU that came nearest to its capacity in these moments, or went furthest over it."""
+
+        def share(lane: GpuLane) -> float:
+            return max((point.on(lane.device).reserved for point in points), default=0) / (lane.capacity or math.inf)
+
+        return max(self.gpu_lanes, key=share)
+
+    def _gpus_holding(self, step: StepResult | None) -> dict[str, int]:
+        """The bytes in each named lane after a step, without the lanes that are empty."""
+        named = {lane.device for lane in self.gpu_lanes}
+        usages = step.devices.items() if step else ()
+        return {device: usage.allocated for device, usage in usages if usage.allocated and device in named}
 
     @property
     def stop_label(self) -> str:
@@ -97,11 +117,30 @@ class Scene:
             arrows.append(Arrow("disk", "host", read, "read", "read"))
         if step.host_to_device_bytes:
             again = any(each.host_to_device_bytes for each in earlier)
+            before = self._gpus_holding(earlier[-1] if earlier else None)
+            grew = tuple(gpu for gpu, size in self._gpus_holding(step).items() if size > before.get(gpu, 0))
             words, word = ("to the GPU again", "again") if again else ("to the GPU", "sent")
-            arrows.append(Arrow("host", "gpu", step.host_to_device_bytes, words, word, is_waste=again))
+            if len(grew) > 1:
+                words = words.replace("GPU", "GPUs")
+            arrows.append(Arrow("host", "gpu", step.host_to_device_bytes, words, word, is_waste=again, gpus=grew))
         if step.device_to_host_bytes:
-            arrows.append(Arrow("gpu", "host", step.device_to_host_bytes, "back to the host", "back", is_waste=True))
+            holders = tuple(self._gpus_holding(earlier[-1] if earlier else step))
+            size = step.device_to_host_bytes
+            arrows.append(Arrow("gpu", "host", size, "back to the host", "back", is_waste=True, gpus=holders))
         return arrows
+
+    def _chips_on(self, device: str | None, step: StepResult, chip: Chip) -> list[Chip]:
+        """A copy of `chip` for each lane that `device` stands for."""
+        if device is None:
+            return []
+        if device != "mixed":
+            return [chip._replace(place="gpu", gpu=device) if is_accelerator(device) else chip]
+        on_gpus = [chip._replace(place="gpu", gpu=gpu) for gpu in self._gpus_holding(step)]
+        planned = set(self.entry.run.device_map.values())
+        # With several GPUs in use, "mixed" does not say that any part is on the host.
+        if len(on_gpus) > 1 and "cpu" not in planned:
+            return on_gpus
+        return [chip, *(on_gpus or [chip._replace(place="gpu")])]
 
     def chips(self, column: Column) -> list[Chip]:
         if not (step := column.result) or column.is_aside or column.state == "stopped":
@@ -110,7 +149,7 @@ class Scene:
         if step.model_device == "meta":
             chips = [Chip("host", "model on meta: no data", "empty")]
         elif is_last and is_stranded(self.entry.run, self.comparison):
-            chips = [Chip(place, "model stays here", "waste") for place in _places(step.model_device)]
+            chips = self._chips_on(step.model_device, step, Chip("host", "model stays here", "waste"))
         else:
-            chips = [Chip(place, "model") for place in _places(step.model_device)]
-        return chips + [Chip(place, "state") for place in _places(step.state_dict_device)]
+            chips = self._chips_on(step.model_device, step, Chip("host", "model"))
+        return chips + self._chips_on(step.state_dict_device, step, Chip("host", "state"))

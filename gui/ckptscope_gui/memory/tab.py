@@ -9,7 +9,7 @@ from PySide6.QtCore import QSignalBlocker, QTimer, Signal
 from PySide6.QtWidgets import QStackedWidget
 
 from ckptscope.loading.forecast import Forecast
-from ckptscope.loading.results import Comparison, Run, RunUpdate
+from ckptscope.loading.results import Comparison, DevicePlan, Run, RunUpdate
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.connection import Connection
 from ckptscope_gui.document import Document
@@ -69,6 +69,12 @@ class MemoryTab(QStackedWidget):
     def comparison(self) -> Comparison | None:
         """The runs of the selected row's group, with the verdict on them."""
         return self.selected.group.comparison if self.selected else None
+
+    @property
+    def plan(self) -> DevicePlan | None:
+        """The plan of the selected row's group, if it is for the file as it is open now."""
+        group = self.selected.group if self.selected else None
+        return group.comparison.plan if group and group.key is not None else None
 
     @property
     def aspect(self) -> Aspect | None:
@@ -180,6 +186,7 @@ class MemoryTab(QStackedWidget):
             view.say(wording.live_line(self.board))
         elif selected:
             view.say(*wording.verdict_of(selected.group))
+        view.plan.show_entry(selected)
         with QSignalBlocker(view.runs):
             view.runs.show_groups(self.board.groups)
             view.fit_table()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptscope.base.text import format_bytes
-from ckptscope.loading.results import Run, Sample
+from ckptscope.loading.results import DeviceUsage, Run, Sample
 from ckptscope.loading.steps import START_DEVICE
 
 # Python's own libraries are mapped in a little at a time, in any step.
@@ -19,13 +19,25 @@ _SLACK_SECONDS = 1e-6
 
 
 class Point(NamedTuple):
-    """Memory at one moment, in bytes."""
+    """Memory at one moment, in bytes. `gpu` and `reserved` are the sums over `devices`."""
 
     time: float
     host: int
     mapped: int
     gpu: int
     reserved: int
+    devices: Mapping[str, DeviceUsage]
+
+    def on(self, device: str | None) -> Point:
+        """With the GPU figures of one device alone, or with None, of all together."""
+        if device is None:
+            return self
+        usage = self.devices.get(device, DeviceUsage())
+        return self._replace(gpu=usage.allocated or 0, reserved=usage.reserved or 0)
+
+    @property
+    def on_the_fullest_gpu(self) -> int:
+        return max((usage.allocated or 0 for usage in self.devices.values()), default=self.gpu)
 
 
 class Trace(NamedTuple):
@@ -35,6 +47,8 @@ class Trace(NamedTuple):
     origin: float
     most_bytes: int
     maps_the_file: bool = False
+    # The GPUs that held anything. A comparison of release 0.1.0 does not name them.
+    gpus: tuple[str, ...] = ()
 
     @property
     def seconds(self) -> float:
@@ -46,7 +60,7 @@ class Trace(NamedTuple):
 
 
 def _thinned(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """Few enough to draw at each update, with the ends and the peaks of both lanes kept."""
+    """Few enough to draw at each update, with the ends and the peaks of every lane kept."""
     stride = math.ceil(len(samples) / _MOST_POINTS)
     if stride <= 1:
         return samples
@@ -55,7 +69,14 @@ def _thinned(samples: Sequence[Sample]) -> Sequence[Sample]:
         some = samples[at : at + stride]
         kept.add(max(some, key=lambda sample: sample.private))
         kept.add(max(some, key=lambda sample: sample.allocated or 0))
+        for device in some[-1].devices:
+            kept.add(max(some, key=lambda sample: sample.devices.get(device, DeviceUsage()).allocated or 0))
     return sorted(kept, key=lambda sample: sample.time)
+
+
+def fullest_gpu_peak(run: Run) -> int:
+    """The most that any one GPU held."""
+    return max((peaks.peak_bytes or 0 for peaks in run.devices.values()), default=run.peak_device_bytes or 0)
 
 
 def trace_of(run: Run, running_step: str = "") -> Trace:
@@ -70,13 +91,15 @@ def trace_of(run: Run, running_step: str = "") -> Trace:
             mapped=max(0, (sample.mapped or 0) - (run.start_mapped_bytes or 0)),
             gpu=sample.allocated or 0,
             reserved=sample.reserved or 0,
+            devices=sample.devices,
         )
         for sample in _thinned(counted)
     )
     mapped = max((point.mapped for point in points), default=0)
     maps = mapped >= MAPPED_NOISE_BYTES
-    peaks = [max(point.host, point.gpu) for point in points]
-    return Trace(points, origin, max([*peaks, run.peak_device_bytes or 0, mapped if maps else 0]), maps)
+    peaks = [max(point.host, point.on_the_fullest_gpu) for point in points]
+    gpus = {name for point in points for name, usage in point.devices.items() if usage.allocated}
+    return Trace(points, origin, max([*peaks, fullest_gpu_peak(run), mapped if maps else 0]), maps, tuple(sorted(gpus)))
 
 
 def round_top(size: float) -> float:

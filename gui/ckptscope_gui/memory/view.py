@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QSizePolicy, QWidget
 from ckptscope.base.text import shorten
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.jobs import Jobs
+from ckptscope_gui.memory.plan_panel import PlanPanel
 from ckptscope_gui.memory.run_panel import RunPanel
 from ckptscope_gui.memory.runs_table import RunsTable
 from ckptscope_gui.theme import Theme
@@ -28,6 +29,7 @@ class ComparisonView(QWidget):
         self.verdict.setFont(scaled_font(self, 1.1, bold=True))
         self.copy_button = actions.button("copy_best_code")
         self.clear_button = actions.button("clear_runs", text="Clear")
+        self.plan = PlanPanel(actions, theme)
         self.runs = RunsTable(theme)
         actions.offer(self.runs, "copy_code", "pin_run", "export_comparison", "clear_runs")
         self.panel = RunPanel(jobs, actions, theme)
@@ -35,7 +37,7 @@ class ComparisonView(QWidget):
         said = column(self.verdict, self.reasons)
         said.setSpacing(0)
         heading = row(said, self.clear_button, self.copy_button, grow=said)
-        self.setLayout(layout := column(heading, self.runs, self.panel, grow=self.panel))
+        self.setLayout(layout := column(heading, self.plan, self.runs, self.panel, grow=self.panel))
         layout.setContentsMargins(0, 4, 0, 0)
         layout.setSpacing(5)
 
@@ -53,6 +55,8 @@ class ComparisonView(QWidget):
         line = self.fontMetrics().height()
         chrome = self.runs.header().sizeHint().height() + 2 * self.runs.frameWidth()
         spare = self.height() - _LINES_BESIDE_THE_TABLE * line
+        if not self.plan.isHidden():
+            spare -= self.plan.layout_height(self.width())
         room = max(min(int(self.height() * _TABLE_SHARE), spare), chrome + _FEWEST_ROWS * (line + 2))
         each = (room - chrome) // max(self.runs.topLevelItemCount(), 1)
         self.runs.set_row_height(min(max(each, line + 2), int(2.2 * line)))

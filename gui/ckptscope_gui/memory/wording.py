@@ -30,6 +30,10 @@ def verdict_of(group: Group) -> tuple[str, str]:
     return headline, rest
 
 
+def _on_each_gpu(entry: Entry, point: Point) -> list[str]:
+    return [f"{gpu} {format_bytes(point.on(gpu).gpu)}" for gpu in entry.gpus]
+
+
 def live_line(board: Board) -> str:
     """Which run is under way, what it is doing, and what it holds now."""
     if not (entry := board.running):
@@ -39,7 +43,9 @@ def live_line(board: Board) -> str:
         parts.insert(0, f"{board.batch.index(entry) + 1} of {len(board.batch)}")
     if points := entry.trace.points:
         parts.append(f"host {format_bytes(points[-1].host)}")
-        if entry.group.comparison.uses_gpu or entry.trace.uses_gpu:
+        if len(entry.gpus) > 1:
+            parts += _on_each_gpu(entry, points[-1])
+        elif entry.group.comparison.uses_gpu or entry.trace.uses_gpu:
             parts.append(f"GPU {format_bytes(points[-1].gpu)}")
     return " · ".join(filter(None, parts))
 
@@ -76,7 +82,9 @@ def facts_of(entry: Entry) -> str:
 def readout(entry: Entry, point: Point) -> str:
     """The figures under the mouse."""
     figures = [f"host {format_bytes(point.host)}", f"mapped {format_bytes(point.mapped)}"]
-    if entry.trace.uses_gpu:
+    if len(entry.gpus) > 1:
+        figures += _on_each_gpu(entry, point)
+    elif entry.trace.uses_gpu:
         figures += [f"GPU {format_bytes(point.gpu)}", f"reserved {format_bytes(point.reserved)}"]
     when = "Predicted" if entry.is_predicted else f"At {brief_seconds(point.time)}"
     return f"{when}: {', '.join(figures)}"

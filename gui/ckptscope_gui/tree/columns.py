@@ -41,11 +41,11 @@ class Columns(QObject):
         header.setSectionResizeMode(QHeaderView.ResizeMode.Interactive)
         header.sectionResized.connect(self._on_resized)
 
-    def choose(self, summary: Summary, named_devices: tuple[str, ...]) -> None:
+    def choose(self, summary: Summary, named_devices: tuple[str, ...], *, has_plan: bool) -> None:
         """Leaves out those that this file would leave empty."""
         is_wanted = {
             SHARD: summary.is_folder,
-            DEVICE: bool(named_devices or summary.devices),
+            DEVICE: has_plan or bool(named_devices or summary.devices),
             PARAMETERS: bool(summary.parameters),
         }
         self._unwanted = {section for section, wanted in is_wanted.items() if not wanted}

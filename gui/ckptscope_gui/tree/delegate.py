@@ -14,6 +14,7 @@ from ckptscope_gui.theme import Theme, translucent
 from ckptscope_gui.tree.model import DETAIL, DEVICE, NAME, SIZE, TreeModel
 
 _BAR_HEIGHT, _BAR_MARGIN = 2, 3
+_PLAN_TINT = 45
 
 
 def paint_bar(painter: QPainter, cell: QRectF, share: float, color: QColor) -> None:
@@ -52,12 +53,16 @@ class RowDelegate(QStyledItemDelegate):
         is_plain_value = row and row.detail and not row.is_tensor and not row.children
         if row and is_plain_value and index.column() == NAME and self._view.isColumnHidden(DETAIL):
             option.text = f"{row.label} = {row.detail}"
-        if row and row.device and index.column() == DEVICE:
+        if row and index.column() == DEVICE and self._model.devices_of(row):
             option.features |= QStyleOptionViewItem.ViewItemFeature.HasDecoration
-            option.icon = self._theme.icon("dot", self._theme.device_color(row.device).name())
+            option.icon = self._theme.icon("dot", self._colour_of(row).name())
             option.decorationSize = QSize(8, 8)
         if row and self._edits.current:
             self._mark_edits(option, row, index.column())
+
+    def _colour_of(self, row: Row) -> QColor:
+        devices = self._model.devices_of(row)
+        return self._theme.device_color(devices[0] if len(devices) == 1 else "mixed")
 
     def _mark_edits(self, option: QStyleOptionViewItem, row: Row, section: int) -> None:
         """No mark is a colour alone. The new name comes first, since a narrow column cuts the end."""
@@ -74,7 +79,9 @@ class RowDelegate(QStyledItemDelegate):
         option.font = font
 
     def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: AnyIndex) -> None:
+        if self._model.planned and (row := self._model.row_at(index)) and len(self._model.devices_of(row)) == 1:
+            painter.fillRect(option.rect, translucent(self._colour_of(row), _PLAN_TINT))
         super().paint(painter, option, index)
         if index.column() == SIZE and self._model.total_bytes and (row := self._model.row_at(index)):
             share = 0 if row.is_twin else row.nbytes / self._model.total_bytes
-            paint_bar(painter, QRectF(option.rect), share, self._theme.device_color(row.device))
+            paint_bar(painter, QRectF(option.rect), share, self._colour_of(row))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 
-from PySide6.QtCore import QObject, Qt
+from PySide6.QtCore import QModelIndex, QObject, Qt
 from PySide6.QtGui import QStandardItem
 
 from ckptscope.base.text import format_bytes, format_count
 from ckptscope.model.contents.rows import Page, Row
 from ckptscope_gui.paged_model import PagedModel
+from ckptscope_gui.tree.planned import PlannedDevices
 from ckptscope_gui.widgets import RIGHT, plain_tip
 
 # Each heading, and the field of a row that it sorts by.
@@ -34,6 +35,32 @@ class TreeModel(PagedModel[Row]):
             first = Qt.SortOrder.DescendingOrder.value
             self.setHeaderData(section, Qt.Orientation.Horizontal, first, Qt.ItemDataRole.InitialSortOrderRole)
         self.total_bytes = 0
+        self.planned: PlannedDevices | None = None
+
+    def set_plan(self, planned: PlannedDevices | None) -> None:
+        self.planned = planned
+        self.setHeaderData(DEVICE, Qt.Orientation.Horizontal, "Planned" if planned else "Device")
+        parents = [QModelIndex()]
+        while parents:
+            parent = parents.pop()
+            for index in (self.index(at, NAME, parent) for at in range(self.rowCount(parent))):
+                if row := self.row_at(index):
+                    self._show_device(self.itemFromIndex(index.siblingAtColumn(DEVICE)), row)
+                    parents.append(index)
+
+    def devices_of(self, row: Row) -> tuple[str, ...]:
+        """Where the row is planned to go while there is a plan, and otherwise where it was saved."""
+        if self.planned:
+            return self.planned.of(row)
+        return (row.device,) if row.device else ()
+
+    def _show_device(self, cell: QStandardItem, row: Row) -> None:
+        devices, tip = self.devices_of(row), ""
+        cell.setText(f"split in {len(devices)}" if len(devices) > 1 else "".join(devices))
+        if self.planned and row.dtype:
+            tip = f"Planned for {', '.join(devices)}." if devices else "Not part of the plan."
+            tip += f" Saved on {row.device}." if row.device else ""
+        cell.setToolTip(plain_tip(tip))
 
     def add_page(self, page: Page) -> None:
         self.add_rows(page.parent, page.offset, page.rows, page.total)
@@ -43,6 +70,8 @@ class TreeModel(PagedModel[Row]):
         parameters = format_count(row.parameters) if row.parameters else ""
         texts = (name, row.device, row.dtype, row.detail, parameters, _size(row), _brief(row.shard))
         cells = [QStandardItem(text) for text in texts]
+        if self.planned:
+            self._show_device(cells[DEVICE], row)
         cells[NAME].setToolTip(tip := plain_tip(row.tip))
         cells[DETAIL].setToolTip(tip)
         if row.is_twin:

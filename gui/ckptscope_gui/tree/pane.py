@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from PySide6.QtCore import QItemSelectionModel, QModelIndex, Qt, QTimer, Signal
@@ -20,6 +20,7 @@ from ckptscope_gui.tree.columns import Columns
 from ckptscope_gui.tree.delegate import RowDelegate
 from ckptscope_gui.tree.editing import EditsLine, NameBox
 from ckptscope_gui.tree.model import COLUMNS, NAME, PARAMETERS, SIZE, TreeModel
+from ckptscope_gui.tree.planned import PlannedDevices
 from ckptscope_gui.widgets import Text, column, named, row
 
 _TYPING_PAUSE_MS = 150
@@ -182,6 +183,13 @@ class TreePane(QWidget):
             self.edits_line.refresh()
         self.view.viewport().update()
 
+    def show_plan(self, file_map: Mapping[str, str] | None) -> None:
+        """Puts each row's planned device in place of its saved one, or with None, puts that back."""
+        if file_map != (self.model.planned.file_map if self.model.planned else None):
+            self.model.set_plan(None if file_map is None else PlannedDevices(file_map))
+            self._fit_columns()
+            self.view.viewport().update()
+
     def focus_filter(self) -> None:
         self.filter.setFocus()
         self.filter.selectAll()
@@ -195,7 +203,7 @@ class TreePane(QWidget):
 
     def _fit_columns(self) -> None:
         file = self._document.file
-        self._columns.choose(file.summary, file.named_devices)
+        self._columns.choose(file.summary, file.named_devices, has_plan=self.model.planned is not None)
         self._columns.fit(self.width())
 
     def _on_reloaded(self) -> None:
