@@ -1,6 +1,7 @@
 """Takes the manual's screenshots from the real window. Needs a display, such as Xvfb's.
 
-The one argument is an interpreter that has a cuda:0, real or emulated. The README's caption says which it was.
+The one argument is an interpreter that has a cuda:0 and a cuda:1, real or emulated.
+The captions say which it was.
 """
 
 import argparse
@@ -20,6 +21,21 @@ from ckptscope.service.launch import launch_local
 from ckptscope_gui.window import MainWindow
 
 IMAGES = Path(__file__).with_name("images")
+RESUME = """\
+import torch
+from torch import nn
+
+
+def main():
+    layers = [nn.Linear(2048, 2048) for _ in range(12)]
+    model = nn.Sequential(*layers).to(device)
+    checkpoint = torch.load(path, map_location=device)
+    model.load_state_dict(checkpoint)
+    model(torch.rand(1, 2048, device=device))
+
+
+main()
+"""
 
 
 def training_checkpoint(path: Path) -> str:
@@ -59,8 +75,26 @@ def main(scratch: Path, gpu_python: str) -> None:
     def aim_at_the_gpu() -> None:
         desk.workspace.controls.target.set_device("cuda:0")
 
+    def own_code_and_a_plan() -> None:
+        layers = [torch.nn.Linear(2048, 2048) for _ in range(12)]
+        torch.save(torch.nn.Sequential(*layers).state_dict(), scratch / "model.pth")
+        (scratch / "resume.py").write_text(RESUME)
+        desk.open_locations([str(scratch / "model.pth"), str(scratch / "resume.py")])
+        settle()
+        window.connection.habits.unticked = frozenset({"as-saved", "map-then-move", "move-then-map", "meta-assign"})
+        take("script", aim_at_the_gpu, do["compare"].trigger, select_the_script, do["run_code"].trigger)
+        window.connection.habits.gpu_sizes["cuda:0,cuda:1"] = (160 << 20, 128 << 20)
+        desk.workspace.controls.target.set_device("cuda:0,cuda:1")
+        take("plan", do["clear_runs"].trigger, do["remove_code"].trigger, do["compare"].trigger)
+        window.connection.habits.unticked = frozenset()
+        do["close"].trigger()
+
+    def select_the_script() -> None:
+        desk.memory.view.runs.select(desk.memory.board.unrun.entries[0])
+
     window.connection.set_python(gpu_python)
     take("compare", do["sample"].trigger, aim_at_the_gpu, do["compare"].trigger, select_map_only)
+    own_code_and_a_plan()
     window.connection.set_python("")
     desk.memory.gpu_size = "512 MiB"
     take("predict", do["clear_runs"].trigger, do["predict_for_size"].trigger, select_map_only)

@@ -28,8 +28,8 @@ def main(locations: Sequence[str], python: str | None) -> int:
     from ckptscope.service.requests import Open
 
     service = ProcessService(launched)
-    # The first file is read meanwhile too, unless it may be a saved comparison, which the service does not open.
-    if locations and not locations[0].endswith(".json"):
+    # The first file is read meanwhile too, unless it may be a saved comparison or a script.
+    if locations and not locations[0].lower().endswith((".json", ".py")):
         service.send_ahead(Open(locations[0]))
 
     from ckptscope_gui.application import Application

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ckptscope.base.errors import UsageError
 from ckptscope.base.text import printable
+from ckptscope.model.devices import is_several
 from ckptscope.storage.sources import redact
 from ckptscope_gui import handlers
 from ckptscope_gui.actions import SEPARATOR, Command, Menu
@@ -62,6 +63,8 @@ def _remap_wording(desk: Desk) -> tuple[str, str] | None:
         device = desk.current.controls.target.device()
     except UsageError:
         return None
+    if is_several(device):
+        return "Remap by Plan and &Save…", f"Save a copy whose blocks load on {device}, as planned. Needs no GPU."
     tip = f"Save a copy whose tensors load on {device}. Needs no GPU."
     if desk.current.document.file.named_devices == (device,):
         tip = f"Everything in this file is already on {device}. Choose another target to move it."
@@ -298,6 +301,8 @@ _LOAD = _Menu(
         _Command(
             "load_options", "&Options…", handlers.edit_load_options, "Ctrl+Shift+,", icon="options", enabled=_has_file
         ),
+        SEPARATOR,
+        *memory.MY_CODE,
         SEPARATOR,
         memory.SHOW_RUN,
         memory.PIN_RUN,

@@ -13,6 +13,7 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 from ckptscope.base.errors import CkptscopeError
 from ckptscope.base.jobs import Progress
 from ckptscope.loading.results import Comparison
+from ckptscope.loading.script import Script
 from ckptscope.service import requests
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.banner import Banner
@@ -47,7 +48,7 @@ class Desk(QWidget):
         self.message = Banner(theme, "Message", closable=True)
         self._pages, self._blank = QStackedWidget(), QWidget()
         self._pages.addWidget(self._blank)
-        # Shows a saved comparison while no file is open.
+        # Shows a saved comparison or a script while no file is open.
         self._lone_memory: MemoryTab | None = None
         self.files = FileTabs(actions, theme)
         self.top_row = TopRow(self.files)
@@ -123,6 +124,9 @@ class Desk(QWidget):
         self.files.add(document)
         if forward:
             self.bring_forward(document)
+        if (lone := self._lone_memory) and any(e.script and not e.group.is_saved for e in lone.board.entries):
+            space.memory.take_scripts_from(lone)
+            space.show_page("Memory")
         self._drop_lone_memory()
         self.changed.emit()
         return space
@@ -176,20 +180,41 @@ class Desk(QWidget):
     def _show_lone_comparison(self, comparison: Comparison) -> None:
         if self.current:
             self.current.show_comparison(comparison)
-            return
+        else:
+            self.connection.jobs.abandon("load")
+            self.show_memory().show_result(comparison)
+
+    def open_script(self, path: str) -> None:
+        """Gives a script that the service can read a row on the Memory page. It is not run."""
+        self.connection.ask(f"script {path}", requests.ReadScript(path), self.add_script, label="Reading the script")
+
+    def add_script(self, script: Script) -> None:
+        self.show_memory().add_script(script)
+
+    def show_memory(self) -> MemoryTab:
+        """Turns to the Memory page of the file in front, or with none, to one that stands alone."""
+        if space := self.current:
+            space.show_page("Memory")
+            return space.memory
         if self._lone_memory is None:
             from ckptscope_gui.memory.tab import MemoryTab
 
             self._lone_memory = MemoryTab(self.connection, self._actions, self.theme)
             self._lone_memory.changed.connect(self.changed)
             self._pages.addWidget(self._lone_memory)
-        self._lone_memory.show_result(comparison)
         self._pages.setCurrentWidget(self._lone_memory)
+        return self._lone_memory
+
+    def drop_empty_page(self) -> None:
+        """Back to the start page, once the page that stands alone has lost its last row."""
+        if self._lone_memory and not self._lone_memory.board.entries:
+            self._show_start_page()
 
     def _drop_lone_memory(self) -> None:
         if page := self._lone_memory:
             self._lone_memory = None
             self.connection.jobs.abandon("plots")
+            self.connection.jobs.abandon("load")
             self._pages.removeWidget(page)
             page.deleteLater()
             self.changed.emit()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from PySide6.QtCore import QMimeData, QPoint, QRect, Qt
 from PySide6.QtGui import QDropEvent, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QWidget
 
 from ckptscope.base.text import printable, shorten
+from ckptscope.loading.script import is_script, read_script
 from ckptscope.storage import sources
 from ckptscope_gui.desk import Desk
 from ckptscope_gui.theme import translucent
@@ -44,6 +47,8 @@ class DropTarget(QWidget):
         else:
             self.zone = self.rect().adjusted(6, 2, -6, -2)
             self.caption = f"Drop to open {name}" if len(locations) == 1 else f"Drop to open {len(locations):,} files"
+            if len(locations) == 1 and is_script(locations[0]):
+                self.caption = f"Drop to add {name}. It runs only when you click Run."
         self.setAccessibleName(self.caption)
         self.show()
         self.raise_()
@@ -63,8 +68,16 @@ class DropTarget(QWidget):
         """Opens what this machine's desktop handed over, which a host may not be able to reach."""
         if self._are_in_reach(locations):
             self._desk.open_locations(locations)
+        elif all(map(is_script, locations)):
+            for path in locations:
+                self._send_script(path)
         else:
             self._offer_to_disconnect(locations)
+
+    def _send_script(self, path: str) -> None:
+        """The host lacks the file, so its text becomes code as if typed."""
+        desk = self._desk
+        desk.connection.jobs.start(f"script {path}", lambda _: replace(read_script(path), path=""), desk.add_script)
 
     def _are_in_reach(self, locations: list[str]) -> bool:
         return not self._desk.connection.host or all(map(sources.is_url, locations))
@@ -73,6 +86,8 @@ class DropTarget(QWidget):
         """The workspace whose Diff page is under a single dragged file."""
         space = self._desk.current
         if space is None or space.tabs.current != "Diff" or len(locations) > 1 or not self._are_in_reach(locations):
+            return None
+        if is_script(locations[0]):
             return None
         pointer = self._desk.mapFrom(self.window(), event.position().toPoint())
         return space if self._area_of(space.tabs).contains(pointer) else None

@@ -9,8 +9,9 @@ from ckptscope.loading.results import LoadOptions
 
 PageName = Literal["Overview", "Memory", "Tensor", "Findings", "Diff"]
 # The ways in which the Memory page shows one run.
-Aspect = Literal["By step", "By time", "Numbers", "Code", "Notes"]
+Aspect = Literal["By step", "By time", "Numbers", "Code", "Findings", "Output", "Notes"]
 ASPECTS: tuple[Aspect, ...] = get_args(Aspect)
+SCRIPT_ASPECTS: tuple[Aspect, ...] = ("Findings", "Output")
 DEFAULT_STRATEGY = "cpu-then-move"
 
 
@@ -24,5 +25,6 @@ class Habits:
     strategy: str = DEFAULT_STRATEGY
     # For each target that lists several devices, the sizes that its GPUs were given.
     gpu_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    typed_code: str = ""
     # The strategies that Compare leaves out.
     unticked: frozenset[str] = frozenset()

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 from PySide6.QtGui import QGuiApplication
 
 from ckptscope.base.errors import UsageError
+from ckptscope.model.devices import is_several
 from ckptscope.model.repairs import Repairs
 from ckptscope_gui.desk import Desk
 from ckptscope_gui.theme import Mode
 
 if TYPE_CHECKING:
     from ckptscope_gui.memory.flow import LoadFlow
+    from ckptscope_gui.memory.script_flow import ScriptFlow
     from ckptscope_gui.save_flow import SaveFlow
 
 
@@ -90,9 +92,15 @@ def _saving(desk: Desk) -> SaveFlow:
 
 def remap(desk: Desk) -> None:
     try:
-        _saving(desk).remap(desk.workspace.controls.target.device())
+        target = desk.workspace.controls.target.device()
     except UsageError as error:
         desk.workspace.document.jobs.report(error)
+        return
+    saving = _saving(desk)
+    if is_several(target):
+        _loading(desk).with_plan(target, lambda planned: saving.remap_by_plan(planned))
+    else:
+        saving.remap(target)
 
 
 def export(desk: Desk) -> None:
@@ -133,6 +141,32 @@ def predict(desk: Desk) -> None:
 
 def predict_for_size(desk: Desk) -> None:
     _loading(desk).predict_for_size()
+
+
+def _scripting(desk: Desk) -> ScriptFlow:
+    from ckptscope_gui.memory.script_flow import ScriptFlow
+
+    return ScriptFlow(desk)
+
+
+def add_code(desk: Desk) -> None:
+    _scripting(desk).add_typed()
+
+
+def edit_code(desk: Desk) -> None:
+    if desk.memory and desk.memory.selected:
+        _scripting(desk).edit(desk.memory.selected)
+
+
+def run_code(desk: Desk) -> None:
+    if desk.memory and desk.memory.selected:
+        _scripting(desk).run_row(desk.memory.selected)
+
+
+def remove_code(desk: Desk) -> None:
+    if desk.memory:
+        desk.memory.remove_selected()
+        desk.drop_empty_page()
 
 
 def choose_gpus(desk: Desk) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ckptscope.base.errors import Cancelled, CkptscopeError
 from ckptscope.base.text import counted
+from ckptscope.loading.script import is_script
 from ckptscope.service import requests
 from ckptscope.storage import sources
 from ckptscope_gui.document import Document
@@ -33,7 +34,8 @@ class Opening:
         self.slot = f"open {next(_numbers)}"
         named = list(dict.fromkeys(locations))
         self._comparisons = [] if self._connection.host else list(filter(_is_saved_comparison, named))
-        self._waiting = deque(location for location in named if location not in self._comparisons)
+        self._scripts = list(filter(is_script, named))
+        self._waiting = deque(location for location in named if location not in (*self._comparisons, *self._scripts))
         self._is_one_file = len(named) == 1
         self._has_shown_one = False
         self._failures: list[tuple[str, CkptscopeError]] = []
@@ -47,9 +49,11 @@ class Opening:
             else:
                 self._open(location)
                 return
-        # Last, since a saved comparison is shown in the workspace in front.
+        # Last, since a saved comparison or a script is shown in the workspace in front.
         for path in self._comparisons:
             self._desk.open_comparison(path)
+        for path in self._scripts:
+            self._desk.open_script(path)
         if self._then and self._has_shown_one:
             self._then()
 
@@ -89,7 +93,7 @@ class Opening:
         document.reload_if_changed()
 
     def _offer_the_rest(self) -> None:
-        if rest := [*self._waiting, *self._comparisons]:
+        if rest := [*self._waiting, *self._comparisons, *self._scripts]:
             note = f"Cancelled, with {counted(len(rest), 'more file')} still to open."
             self._desk.message.say("note", note, "Open the Rest", lambda: self._desk.open_locations(rest))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ckptscope.base.errors import Cancelled, CkptscopeError, DestinationExists
 from ckptscope.base.text import counted, format_bytes
+from ckptscope.loading.results import Comparison
 from ckptscope.model.checkpoint import SUFFIXES
 from ckptscope.model.devices import is_accelerator
 from ckptscope.model.repairs import Fix, Repairs
@@ -16,7 +17,7 @@ from ckptscope.service import requests
 from ckptscope_gui.desk import Desk
 from ckptscope_gui.dialogs.base import confirm
 from ckptscope_gui.dialogs.files import choose_destination
-from ckptscope_gui.dialogs.saving import ExportDialog, MappingDialog, SaveDialog, SaveRequest, remarks_of
+from ckptscope_gui.dialogs.saving import ExportDialog, MappingDialog, PlanDialog, SaveDialog, SaveRequest, remarks_of
 from ckptscope_gui.document import Document
 from ckptscope_gui.theme import Tone
 
@@ -30,6 +31,8 @@ def _suggested_name(file: requests.Opened, request: SaveRequest) -> str:
         return f"{stem}-fixed{'.safetensors' if request.as_safetensors else '.pth'}"
     if (suffix not in SUFFIXES or suffix == ".safetensors") and not is_folder:
         stem, suffix = file.summary.name, ".pth"
+    if request.device_map:
+        return f"{stem}-planned{suffix}"
     targets = {request.to} if request.to else set((request.mapping or {}).values())
     return f"{stem}-{targets.pop().replace(':', '') if len(targets) == 1 else 'remapped'}{suffix}"
 
@@ -58,6 +61,19 @@ class SaveFlow:
             request = requests.Remap(file.handle, None, target)
             previewed = functools.partial(self._previewed, request)
             self._document.ask("preview", request, previewed, label="Checking the remap")
+
+    def remap_by_plan(self, planned: Comparison) -> None:
+        """An export cannot follow a plan, so what a remap cannot do is refused."""
+        assert planned.plan
+        if self._document.file.no_remap:
+            advice = "To load it by the plan, use Copy device_map."
+            self._message.say(
+                "warning", f"This file cannot be saved by a plan. {self._document.file.no_remap} {advice}"
+            )
+        elif self._document.edits.current:
+            self._message.say("warning", "A remap would lose your edits; export them first, and remap that copy.")
+        else:
+            self._ask(PlanDialog(self._desk, self._document, planned.plan, planned.dtype))
 
     def _previewed(self, request: requests.Remap, preview: SaveResult) -> None:
         if not preview.changes_nothing:

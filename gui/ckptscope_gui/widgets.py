@@ -160,13 +160,13 @@ def holder(layout: QLayout) -> QWidget:
 
 
 class EmptyPane(QWidget):
-    """A reason, and at most one action."""
+    """A reason, and what can be done about it."""
 
-    def __init__(self, reason: str, action: QPushButton | None = None) -> None:
+    def __init__(self, reason: str, *actions: QPushButton) -> None:
         super().__init__()
         self.reason = Text(reason, muted=True)
         self.reason.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        layout = column(STRETCH, self.reason, *([row(STRETCH, action, STRETCH)] if action else []), STRETCH)
+        layout = column(STRETCH, self.reason, *([row(STRETCH, *actions, STRETCH)] if actions else []), STRETCH)
         layout.setContentsMargins(48, 0, 48, 0)
         layout.setSpacing(14)
         self.setLayout(layout)
@@ -177,7 +177,7 @@ class Table(QTreeWidget):
 
     def __init__(self, name: str, left: int = 1) -> None:
         super().__init__()
-        self._left = left
+        self.left = left
         self.setAccessibleName(name)
         self.setRootIsDecorated(False)
         self.setUniformRowHeights(True)
@@ -196,7 +196,7 @@ class Table(QTreeWidget):
         for item, cells in zip([self.headerItem(), *self.items()], [headings, *rows], strict=True):
             for at, cell in enumerate(cells):
                 item.setText(at, printable(cell))
-                item.setTextAlignment(at, RIGHT if at >= self._left else Qt.AlignmentFlag.AlignVCenter)
+                item.setTextAlignment(at, RIGHT if at >= self.left else Qt.AlignmentFlag.AlignVCenter)
         mode = QHeaderView.ResizeMode
         for at in range(len(headings)):
             self.header().setSectionResizeMode(at, mode.Stretch if at in stretch else mode.ResizeToContents)

@@ -44,6 +44,12 @@ _CONTROLS = {
     "Use --model auto on the base": "Use the model auto on the base",
     "`ckptscope doctor` says why": "Help > Check This Machine says why",
     "list its checkpoints with `ckptscope history`": "list its checkpoints with Run > Open a Run",
+    " (--dtype ": " (GPUs… > Cast to ",
+    " (--device ": " (the target ",
+    ", with --device ": ", with the target ",
+    "as in --device cuda:0,cuda:1 --gpu-memory 24GiB,16GiB": "in Load > Several GPUs",
+    "`ckptscope predict FILE --device cuda:0,cuda:1`": "Load > Several GPUs",
+    "loads one later, use --to-end": "loads one later, tick Run to the end under Edit",
     "or use `ckptscope predict`": "or use Load > Predict",
 }
 

@@ -79,3 +79,18 @@ def test_a_host_without_ckptscope_gets_the_install_line(user, ssh):
     user.settle()
     assert "pip install" in user.window.desk.message.text.text()
     assert user.window.connection.host == ""
+
+
+def test_a_script_on_the_server_and_one_from_here_both_run_there(user, ssh, tmp_path):
+    files.save(files.weights(), tmp_path / "gpu.pth")
+    (tmp_path / "where.py").write_text("import os\nprint(os.environ['TEST_SERVER'])\n")
+    connect(user, ssh, shlex.join(["env", "TEST_SERVER=there", sys.executable, "-m", "ckptscope", "serve"]))
+    browse(user, tmp_path, "where.py")
+    user.drop(tmp_path / "where.py")
+    page = user.window.desk.memory
+    assert [entry.script.path for entry in page.board.entries] == [str(tmp_path / "where.py"), ""]
+    for entry in page.board.entries:
+        page.view.runs.select(entry)
+        user.click(page.view.panel.run_button)
+        user.settle()
+    assert [run.output for run in page.comparison.runs] == ["there\n", "there\n"]

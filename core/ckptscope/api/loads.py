@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ckptscope.api.opening import (
     optional_text,
 )
 from ckptscope.api.scripts import read_scripts, with_scripts
-from ckptscope.base.errors import DeviceMissing
+from ckptscope.base.errors import CkptscopeError, DeviceMissing
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
 from ckptscope.base.text import listed
@@ -30,6 +31,7 @@ from ckptscope.loading.fit import given_sizes, held_against, less_a_context
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.machine import describe_hardware
 from ckptscope.loading.results import Comparison, DeviceInfo, LoadOptions, Machine, RunUpdate
+from ckptscope.loading.script import Script
 from ckptscope.loading.steps import MapStyle
 from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope.loading.verdict import judged
@@ -89,14 +91,34 @@ def _kept_to_the_target(prediction: Comparison, machine: Callable[[], Machine]) 
     return judged(replace(prediction, runs=kept, skipped={**(prediction.skipped or {}), **strays}), model_seen=False)
 
 
+def _on_this_machine(options: LoadOptions, machines: Machines, job: Job) -> tuple[LoadOptions, str]:
+    """The options for the GPUs that are here, and the hardware in words. Raises if one is missing."""
+    options = replace(options, device=parse_targets(options.device))
+    present = {gpu: _find_gpu(gpu, machines.get(options.python, job)) for gpu in gpus_of(options.device)}
+    return _within_what_is_free(options, present), describe_hardware(*present.values())
+
+
+def run_script(
+    checkpoint: Checkpoint | None, script: Script, options: LoadOptions, machines: Machines, job: Job
+) -> Comparison:
+    """Measures one script alone, in the setting that the strategies would have. Emits that first, as a `Forecast`."""
+    options, hardware = _on_this_machine(options, machines, job)
+    setting = Comparison(checkpoint.name if checkpoint else "", options.device, "", 0, (), "")
+    if checkpoint:
+        # The user's code may well load a file that no strategy can.
+        with contextlib.suppress(CkptscopeError):
+            setting = run_predict(checkpoint, options, machines, job)
+    job.check()
+    setting = replace(setting, runs=(), predicted=False, skipped=None, notes=(), hardware=hardware)
+    job.emit(Forecast(setting))
+    return with_scripts(setting, [script], checkpoint, options, job)
+
+
 def run_compare(
     checkpoint: Checkpoint, options: LoadOptions, machines: Machines, job: Job, *, skip_unfit: bool = False
 ) -> Comparison:
     """Looks for the device, emits a `Forecast`, and measures. If every strategy is skipped, gives the prediction."""
-    options = _with_implied_model(checkpoint, replace(options, device=parse_targets(options.device)))
-    present = {gpu: _find_gpu(gpu, machines.get(options.python, job)) for gpu in gpus_of(options.device)}
-    hardware = describe_hardware(*present.values())
-    options = _within_what_is_free(options, present)
+    options, hardware = _on_this_machine(_with_implied_model(checkpoint, options), machines, job)
     sizes = given_sizes(options)
     prediction = run_predict(checkpoint, options, machines, job)
     if prediction.plan:

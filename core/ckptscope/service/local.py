@@ -15,6 +15,7 @@ from ckptscope.base.errors import CkptscopeError, reason
 from ckptscope.base.jobs import Job
 from ckptscope.base.parsing import collector_paused
 from ckptscope.base.resources import guarded
+from ckptscope.loading.script import read_script
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.overview import survey
 from ckptscope.model.contents.places import named_devices
@@ -194,6 +195,7 @@ class LocalService:
             job,
             force=request.force,
             verify=request.verify,
+            device_map=request.device_map,
         )
 
     @_answer.register
@@ -225,6 +227,17 @@ class LocalService:
 
         checkpoint = self._file(request.handle).checkpoint
         return run_compare(checkpoint, request.options, self._machines, job, skip_unfit=request.skip_unfit)
+
+    @_answer.register
+    def _read_script(self, request: requests.ReadScript, job: Job) -> object:
+        return read_script(request.path)
+
+    @_answer.register
+    def _run_script(self, request: requests.RunScript, job: Job) -> object:
+        from ckptscope.api.loads import run_script
+
+        checkpoint = None if request.handle is None else self._file(request.handle).checkpoint
+        return run_script(checkpoint, request.script, request.options, self._machines, job)
 
     @_answer.register
     def _predict(self, request: requests.Predict, job: Job) -> object:

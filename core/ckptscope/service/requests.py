@@ -10,6 +10,7 @@ from ckptscope.base.jobs import Job
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.loading.diagnosis import Diagnosis
 from ckptscope.loading.results import Comparison, LoadOptions, Machine
+from ckptscope.loading.script import Script
 from ckptscope.model.contents.rows import Order, Page, RowEdit, RowPath, View
 from ckptscope.model.contents.summary import Summary
 from ckptscope.model.contents.tiles import Overview
@@ -172,6 +173,7 @@ class Remap(Request[SaveResult]):
     mapping: dict[str, str] | None = None
     force: bool = False
     verify: bool = False
+    device_map: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -201,6 +203,25 @@ class Compare(Request[Comparison]):
     handle: int
     options: LoadOptions
     skip_unfit: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReadScript(Request[Script]):
+    """A script's text. Nothing is run."""
+
+    path: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RunScript(Request[Comparison]):
+    """Runs the user's code, with the file's `path` and the target's `device` unless there is no `handle`.
+
+    Emits a `Forecast` with no runs, and then each `RunUpdate`.
+    """
+
+    handle: int | None
+    script: Script
+    options: LoadOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,11 +9,12 @@ from ckptscope.base.codec import Json, tagged
 from ckptscope.base.jobs import Progress
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.results import RunUpdate
+from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope.service.requests import Request
 
 __all__ = ["line", "read_error", "read_event", "read_request", "tagged", "write_error"]
 
-_EVENTS: list[type[object]] = [Progress, RunUpdate, Forecast]
+_EVENTS: list[type[object]] = [Progress, RunUpdate, Forecast, ScriptOutput]
 
 
 def line(**fields: object) -> bytes:

@@ -15,7 +15,9 @@ from ckptscope_gui.connection import Connection
 from ckptscope_gui.dialogs.base import FormDialog
 from ckptscope_gui.widgets import Table, button, named, row
 
-CHECKPOINTS = f"Checkpoints (*{' *'.join(SUFFIXES)} *.gguf *.json);;All files (*)"
+_PATTERNS = f"*{' *'.join(SUFFIXES)} *.gguf *.json"
+CHECKPOINTS = f"Checkpoints ({_PATTERNS});;All files (*)"
+_OPENABLE = f"Checkpoints and scripts ({_PATTERNS} *.py);;Python scripts (*.py);;All files (*)"
 OnChosen = Callable[[str], object]
 
 
@@ -92,7 +94,7 @@ def choose_several(
     """Asks for any number of files. A server's browser gives one at a time."""
     if connection.host:
         choose_existing(parent, connection, title, start, lambda path: chosen([path]))
-    elif paths := QFileDialog.getOpenFileNames(parent, title, start, CHECKPOINTS)[0]:
+    elif paths := QFileDialog.getOpenFileNames(parent, title, start, _OPENABLE)[0]:
         chosen(paths)
 
 

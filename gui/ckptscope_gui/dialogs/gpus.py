@@ -48,7 +48,7 @@ class GpusDialog(FormDialog):
         self.rows: dict[str, GpuRow] = {}
         self._grid = QGridLayout()
         self._grid.setColumnStretch(1, 1)
-        self._list = QScrollArea(widgetResizable=True, accessibleName="GPUs")
+        self._list = named(QScrollArea(widgetResizable=True), "GPUs")
         self._list.setFrameShape(QScrollArea.Shape.NoFrame)
         self._list.setWidget(holder(column(self._grid, STRETCH)))
         self.add_button = button("Add a GPU to Predict For", self._add_another)

@@ -6,7 +6,8 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QCheckBox, QComboBox, QGridLayout, QLineEdit, QWidget
 
 from ckptscope.base.errors import CkptscopeError
-from ckptscope.base.text import counted, format_bytes, printable
+from ckptscope.base.text import counted, format_bytes, listed, printable
+from ckptscope.loading.results import DevicePlan
 from ckptscope.model.devices import USUAL_TARGETS, parse_target
 from ckptscope.model.dtypes import CAST_TARGETS
 from ckptscope.model.repairs import Repairs
@@ -112,6 +113,22 @@ class MappingDialog(SaveDialog):
     def request(self) -> SaveRequest:
         mapping = {old: parse_target(box.currentText()) for old, box in self.targets.items()}
         return requests.Remap(self.file.handle, None, None, mapping)
+
+
+class PlanDialog(SaveDialog):
+    def __init__(self, parent: QWidget, document: Document, plan: DevicePlan, dtype: str | None) -> None:
+        super().__init__(parent, document, "Remap by the Plan")
+        self._plan = plan
+        self.form.addRow(Text(f"torch.load will put the copy's weights on {listed(list(plan.shares), 9)}, as planned."))
+        if dtype:
+            warning = f"The plan is for {dtype}, and a remap casts nothing: as they are saved, the weights may not fit."
+            self.form.addRow(Text(warning, error=True))
+        self.rest = self.device_box([_AS_SAVED], "cpu")
+        self.add("The rest goes to", self.rest, "All that is not the model's, such as an optimizer's state.")
+
+    def request(self) -> SaveRequest:
+        rest = None if self.rest.currentText() == _AS_SAVED else parse_target(self.rest.currentText())
+        return requests.Remap(self.file.handle, None, rest, device_map=self._plan.file_map)
 
 
 class ExportDialog(SaveDialog):

@@ -59,7 +59,17 @@ class Backdrop(Brush):
             return ""
         return brief_seconds(column.result.seconds)
 
+    def _paint_line_name(self, column: Column, row: QRectF) -> None:
+        """A script's line is named beside its time, with its findings if there is room."""
+        row = row.adjusted(0, 0, -QFontMetrics(self.frame.small).horizontalAdvance(self._caption(column)) - 4, 0)
+        if column.findings:
+            self.write(row, f"{column.name}: {', '.join(column.findings)}", self.colors.error, self.frame.small)
+        else:
+            self.write(row, column.name, self.colors.muted, self.frame.small)
+
     def _aside_lines(self, column: Column) -> list[str]:
+        if column.folded:
+            return [f"+{column.folded}", "lines"]
         if column.name != START_DEVICE.name:
             return ["first use", "of weights"]
         return ["GPU start,", "uncounted"]
@@ -68,6 +78,8 @@ class Backdrop(Brush):
         frame, colors = self.frame, self.colors
         box = frame.code_box(column)
         edge = {"running": colors.accent, "stopped": colors.error}.get(column.state)
+        if column.findings:
+            edge = colors.error
         self.painter.setPen(QPen(QColor(edge), 1.5) if edge else Qt.PenStyle.NoPen)
         self.painter.setBrush(QColor(colors.selection if column.state == "running" else colors.window))
         self.painter.drawRoundedRect(box.adjusted(0, 1, 0, 0), 4, 4)
@@ -81,6 +93,8 @@ class Backdrop(Brush):
             self.write(row.translated(0, number * frame.line), line, color, font)
         row.moveBottom(box.bottom() - 2)
         self.write(row, self._caption(column), colors.muted, frame.small, Align.AlignRight)
+        if self.scene.entry.script and not column.folded:
+            self._paint_line_name(column, row)
 
     def _paint_column(self, column: Column) -> None:
         frame, colors = self.frame, self.colors

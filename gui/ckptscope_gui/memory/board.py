@@ -7,13 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ckptscope.base.text import natural_key
+from ckptscope.loading.catalogue import all_strategies
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.results import Comparison, Phase, Run, RunUpdate
+from ckptscope.loading.script import Script, free_name, kept_output
+from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope.loading.verdict import judged
 from ckptscope_gui.memory.traces import Trace, fullest_gpu_peak, trace_of
 
 # A skipped run was to be measured, and shows the prediction that kept it from running.
-Origin = Literal["waiting", "measured", "predicted", "skipped"]
+# The user's own code is unrun until they click Run.
+Origin = Literal["waiting", "measured", "predicted", "skipped", "unrun"]
 
 
 def _still_skipped(comparisons: Sequence[Comparison], runs: Sequence[Run]) -> dict[str, str]:
@@ -45,6 +49,12 @@ class Entry:
         return self.origin in ("predicted", "skipped")
 
     @property
+    def script(self) -> Script | None:
+        """The user's code, if that is what the row is. A saved row's path is not trusted to hold what it shows."""
+        script = self.run.script
+        return replace(script, path="", is_edited=False) if script and self.group.is_saved else script
+
+    @property
     def is_pending(self) -> bool:
         return self.run.status == "running"
 
@@ -52,6 +62,10 @@ class Entry:
     def gpus(self) -> list[str]:
         """The GPUs that it was aimed at, and any other that it used."""
         return sorted({*self.group.comparison.gpus, *self.trace.gpus}, key=natural_key)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.group.comparison.uses_gpu or self.trace.uses_gpu
 
     def room_on(self, device: str) -> int | None:
         """The bytes that a GPU had free for this run, or was taken to have."""
@@ -84,12 +98,15 @@ class Group:
     model_seen: bool = False
     remark: str = ""
     entries: list[Entry] = field(default_factory=list)
+    is_saved: bool = False
 
     @property
     def title(self) -> str:
         comparison = self.comparison
         target = f"Predicted for {comparison.device}" if comparison.predicted else f"To {comparison.device}"
         weights = comparison.weights and f"the weights under {comparison.weights}"
+        if not comparison.file:
+            target = "My code"
         dtype = comparison.dtype and f"as {comparison.dtype}"
         return " · ".join(filter(None, (target, dtype, weights, self.remark)))
 
@@ -118,15 +135,23 @@ class Group:
 
 
 class Board:
-    """`batch` holds the rows of the Load or Compare that is under way, in the order that they run."""
+    """`batch` holds the rows of the Load or Compare that is under way, in the order that they run.
+
+    `unrun` holds the user's code that has not run, and so belongs to no target yet.
+    """
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self.batch: list[Entry] = []
+        self.unrun = Group(None, Comparison("", "cpu", "", 0, (), ""), remark="not run")
 
     @property
     def entries(self) -> list[Entry]:
-        return [entry for group in self.groups for entry in group.entries]
+        return [entry for group in (*self.groups, self.unrun) for entry in group.entries]
+
+    @property
+    def script_names(self) -> set[str]:
+        return {entry.run.strategy for entry in self.entries if entry.script}
 
     @property
     def running(self) -> Entry | None:
@@ -156,14 +181,45 @@ class Board:
         return group
 
     def add_saved(self, saved: Comparison) -> Group:
-        group = Group(None, saved, remark=f"saved comparison of {saved.file}")
+        group = Group(None, saved, remark=f"saved comparison of {saved.file or 'a script'}", is_saved=True)
         group.entries = [Entry(group, run, "predicted" if saved.predicted else "measured") for run in saved.runs]
         self.groups.append(group)
         return group
 
-    def begin(self, forecast: Forecast, model: str | None, *, skip_unfit: bool) -> None:
-        """Adds a row for each strategy that is about to run, or be skipped."""
-        prediction = forecast.prediction
+    def add_script(self, script: Script) -> Entry:
+        """Adds a row that is not run, unless there is one for just this code. It never takes a strategy's name."""
+        script = replace(script, name=free_name(script.name, all_strategies()))
+        for entry in self.unrun.entries:
+            if entry.script == script:
+                return entry
+        run = Run(script.name, script.title, "cancelled", code=script.source, script=script)
+        self.unrun.entries.append(Entry(self.unrun, run, "unrun"))
+        return self.unrun.entries[-1]
+
+    def begin_script(self, setting: Comparison, model: str | None, unrun: Entry) -> None:
+        """Moves a script's row to the group of the target that it is about to run for."""
+        self._remove([unrun])
+        group = self._measured_group(setting, model)
+        group.entries.append(Entry(group, replace(unrun.run, status="running"), "waiting"))
+        self.batch.append(group.entries[-1])
+
+    def remove(self, entry: Entry) -> None:
+        """Forgets one row, and judges its group without it."""
+        self._remove([entry])
+        if entry.origin == "measured" and entry.group in self.groups:
+            entry.group.judge(entry.group.comparison)
+
+    def _keep_code_of(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if entry.script and not entry.group.is_saved:
+                self.add_script(entry.script)
+
+    def clear(self) -> None:
+        """Forgets every run. The user's code stays, as not run."""
+        self._keep_code_of([entry for group in self.groups for entry in group.entries])
+        self.groups, self.batch = [], []
+
+    def _measured_group(self, prediction: Comparison, model: str | None) -> Group:
         blank = replace(
             prediction, runs=(), predicted=False, verdict="", notes=(), recommended=None, recommended_plain=None
         )
@@ -174,6 +230,12 @@ class Board:
             plan=prediction.plan,
             advice=prediction.advice,
         )
+        return group
+
+    def begin(self, forecast: Forecast, model: str | None, *, skip_unfit: bool) -> None:
+        """Adds a row for each strategy that is about to run, or be skipped."""
+        prediction = forecast.prediction
+        group = self._measured_group(prediction, model)
         names = {run.strategy for run in prediction.runs}
         group.entries = [e for e in group.entries if e.origin != "skipped" or e.run.strategy not in names]
         for run in prediction.runs:
@@ -193,13 +255,23 @@ class Board:
             return
         if not update.restarted:
             run = replace(run, samples=entry.run.samples + run.samples)
+        if (script := entry.run.script) and not run.script:
+            # These come once more with the last update, and not with each.
+            run = replace(run, script=script, code=script.source, title=script.title, output=entry.run.output)
         entry.origin, entry.phase, entry.running_step = "measured", update.phase, update.step
         entry.set_run(run)
+
+    def add_output(self, printed: ScriptOutput) -> None:
+        if printed.position < len(self.batch):
+            entry = self.batch[printed.position]
+            entry.run = replace(entry.run, output=kept_output(entry.run.output + printed.text))
 
     def end_batch(self, result: Comparison | None = None) -> None:
         """Keeps what was measured. With no `result`, the run under way counts as cancelled."""
         batch, self.batch = self.batch, []
-        self._remove([entry for entry in batch if entry.origin == "waiting"])
+        waiting = [entry for entry in batch if entry.origin == "waiting"]
+        self._keep_code_of(waiting)
+        self._remove(waiting)
         ran = [entry for entry in batch if entry.origin == "measured"]
         for entry in ran:
             if entry.is_pending:
@@ -210,6 +282,7 @@ class Board:
     def drop_batch(self) -> None:
         """Forgets the batch, whose figures cannot be trusted."""
         batch, self.batch = self.batch, []
+        self._keep_code_of(batch)
         self._remove(batch)
 
     def drop_unmeasured(self) -> None:
@@ -226,6 +299,6 @@ class Board:
                 group.key, group.remark = None, " · ".join(filter(None, (group.remark, remark)))
 
     def _remove(self, unwanted: list[Entry]) -> None:
-        for group in self.groups:
+        for group in (*self.groups, self.unrun):
             group.entries = [entry for entry in group.entries if entry not in unwanted]
         self.groups = [group for group in self.groups if group.entries]

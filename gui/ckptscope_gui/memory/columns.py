@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ckptscope.loading.results import StepResult
 from ckptscope.loading.steps import READ_WEIGHTS, START_DEVICE
 from ckptscope_gui.memory.board import Entry
+from ckptscope_gui.memory.script_columns import code_of, findings_by_step, grouped_steps
 
 Axis = Literal["step", "time"]
 # `stopped` is the step in which the run failed, or was killed or cancelled.
 State = Literal["done", "running", "stopped", "ahead"]
 # The widths of columns, in characters of code.
 _ASIDE_WIDTH, _NARROWEST, _WIDEST = 14, 16, 32
+_FOLDED_WIDTH = 9
 
 
 class Span(NamedTuple):
@@ -27,7 +31,10 @@ class Span(NamedTuple):
 
 
 class Column(NamedTuple):
-    """One step. `box` is where its code goes, from 0 to 1, and `seconds` when it ran, on its trace's clock."""
+    """One step. `box` is where its code goes, from 0 to 1, and `seconds` when it ran, on its trace's clock.
+
+    For a script, `findings` has the codes of those on this line, and `folded` counts the lines if it has several.
+    """
 
     name: str
     code: str
@@ -35,11 +42,13 @@ class Column(NamedTuple):
     result: StepResult | None
     seconds: Span
     box: Span = Span(0, 0)
+    findings: tuple[str, ...] = ()
+    folded: int = 0
 
     @property
     def is_aside(self) -> bool:
-        """Whether it belongs to the measurement, and not to the code that a user would write."""
-        return self.name in (START_DEVICE.name, READ_WEIGHTS.name)
+        """Whether it shows no code: it belongs to the measurement, or holds several lesser lines."""
+        return bool(self.folded) or self.name in (START_DEVICE.name, READ_WEIGHTS.name)
 
 
 def _with_device(code: str, device: str) -> str:
@@ -89,7 +98,8 @@ def _placed(columns: list[Column]) -> list[Column]:
     widths = []
     for column in columns:
         longest = max(map(len, column.code.split("\n")))
-        widths.append(_ASIDE_WIDTH if column.is_aside else min(max(longest + 3, _NARROWEST), _WIDEST))
+        width = _ASIDE_WIDTH if column.is_aside else min(max(longest + 3, _NARROWEST), _WIDEST)
+        widths.append(_FOLDED_WIDTH if column.folded else width)
     placed, left = [], 0.0
     for column, width in zip(columns, widths, strict=True):
         right = left + width / sum(widths)
@@ -98,8 +108,43 @@ def _placed(columns: list[Column]) -> list[Column]:
     return placed
 
 
+def _joined(steps: Sequence[StepResult]) -> StepResult:
+    """Several steps as one, which leaves memory as the last did."""
+    return replace(
+        steps[-1],
+        code="\n".join(step.code for step in steps),
+        seconds=sum(step.seconds for step in steps),
+        read_bytes=sum(step.read_bytes for step in steps),
+        host_to_device_bytes=sum(step.host_to_device_bytes for step in steps),
+        device_to_host_bytes=sum(step.device_to_host_bytes for step in steps),
+    )
+
+
+def _script_columns(entry: Entry) -> list[Column]:
+    """Each column ends when its line last did, and so takes in the cheap lines before it."""
+    run, findings = entry.run, findings_by_step(entry.run)
+    columns, clock = [], 0.0
+    for steps in grouped_steps(run):
+        step, end = _joined(steps), max(clock, steps[-1].start + steps[-1].seconds)
+        state: State = "stopped" if step.name == run.last_step and run.status != "done" else "done"
+        column = Column(step.name, step.code, state, step, Span(clock, end))
+        if len(steps) > 1:
+            columns.append(column._replace(folded=len(steps)))
+        else:
+            columns.append(column._replace(findings=tuple(found.code for found in findings.get(step.name, ()))))
+        clock = end
+    rest = Span(clock, max(clock, entry.trace.seconds))
+    if entry.is_pending and entry.running_step:
+        columns.append(Column(entry.running_step, code_of(run, entry.running_step), "running", None, rest))
+    elif run.status != "done" and run.last_step and all(column.state != "stopped" for column in columns):
+        columns.append(Column(run.last_step, code_of(run, run.last_step), "stopped", None, rest))
+    return columns
+
+
 def columns_of(entry: Entry) -> list[Column]:
     """Every step of the run, those still to come too."""
+    if entry.script:
+        return _placed(_script_columns(entry))
     trace, device = entry.trace, entry.group.comparison.device
     columns, clock = [], 0.0
     for step in entry.run.steps:

@@ -12,11 +12,12 @@ from ckptscope.loading.results import DevicePlan, Run
 from ckptscope_gui import handlers
 from ckptscope_gui.actions import Command, Menu
 from ckptscope_gui.desk import Desk
-from ckptscope_gui.habits import ASPECTS, Aspect
+from ckptscope_gui.habits import ASPECTS, SCRIPT_ASPECTS, Aspect
 from ckptscope_gui.memory.compare_menu import tick_command
 from ckptscope_gui.widgets import plain_tip
 
 if TYPE_CHECKING:
+    from ckptscope_gui.memory.board import Entry
     from ckptscope_gui.memory.tab import MemoryTab
 
 _Command = Command[Desk]
@@ -28,6 +29,20 @@ def _on_page(act: Callable[[MemoryTab], object]) -> Callable[[Desk], object]:
 
 def _has_selection(desk: Desk) -> bool:
     return bool(desk.memory and desk.memory.selected)
+
+
+def _has_runs(desk: Desk) -> bool:
+    return bool(desk.memory and desk.memory.board.groups)
+
+
+def _selected_script(desk: Desk) -> Entry | None:
+    entry = desk.memory.selected if desk.memory else None
+    return entry if entry and entry.script else None
+
+
+def _script_is_idle(desk: Desk) -> bool:
+    entry = _selected_script(desk)
+    return entry is not None and not entry.is_pending
 
 
 def _copy(name: str, text: str, shortcut: str, pick: Callable[[MemoryTab], Run | None]) -> Command[Desk]:
@@ -81,6 +96,7 @@ def _show_aspect(aspect: Aspect) -> Command[Desk]:
         f"show_run_{aspect.lower().replace(' ', '_')}",
         aspect,
         _on_page(lambda page: page.view.panel.show_aspect(aspect)),
+        enabled=lambda desk: aspect not in SCRIPT_ASPECTS or _selected_script(desk) is not None,
         checked=lambda desk: bool(desk.memory and desk.memory.aspect == aspect),
     )
 
@@ -100,4 +116,17 @@ SHOW_RUN = Menu[Desk]("S&how the Run", [_show_aspect(aspect) for aspect in ASPEC
 PIN_RUN = _Command(
     "pin_run", "&Pin", _on_page(lambda page: page.toggle_pin()), enabled=_has_selection, wording=_pin_wording
 )
-CLEAR_RUNS = _Command("clear_runs", "Clear the &Runs", _on_page(lambda page: page.clear()), enabled=_has_selection)
+CLEAR_RUNS = _Command("clear_runs", "Clear the &Runs", _on_page(lambda page: page.clear()), enabled=_has_runs)
+MY_CODE = (
+    _Command(
+        "add_code", "&Add My Code…", handlers.add_code, "Ctrl+Shift+A", enabled=lambda desk: desk.current is not None
+    ),
+    _Command("run_code", "R&un My Code", handlers.run_code, enabled=_script_is_idle),
+    _Command("edit_code", "&Edit My Code…", handlers.edit_code, enabled=_script_is_idle),
+    _Command(
+        "remove_code",
+        "Remove M&y Code's Row",
+        handlers.remove_code,
+        enabled=lambda desk: _selected_script(desk) is not None,
+    ),
+)

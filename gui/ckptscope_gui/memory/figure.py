@@ -23,6 +23,11 @@ def _text(parent: QWidget, words: str, *, scale: float = 1, bold: bool = False, 
     return label
 
 
+def _heading(entry: Entry) -> str:
+    comparison = entry.group.comparison
+    return f"Loading {comparison.file} to {comparison.device}" if comparison.file else f"Running {entry.run.strategy}"
+
+
 def _provenance(entry: Entry) -> str:
     comparison = entry.group.comparison
     if comparison.predicted:
@@ -44,7 +49,7 @@ def build_figure(scene: Scene, theme: Theme) -> QWidget:
     picture.setFixedHeight(_PICTURE_HEIGHT)
     picture.show_scene(scene)
     layout = column(
-        _text(figure, f"Loading {comparison.file} to {comparison.device}", scale=1.6, bold=True),
+        _text(figure, _heading(entry), scale=1.6, bold=True),
         _text(figure, _provenance(entry), muted=True),
         _text(figure, comparison.verdict, scale=1.1, bold=True),
         table,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ckptscope.base.errors import Cancelled, CkptscopeError, DeviceMissing, UsageError
@@ -48,6 +49,14 @@ class LoadFlow:
         options = self._options_for(shown.device if shown and shown.device != "cpu" else _ANY_GPU)
         self._predict(replace(options, gpu_memory=size, gpu_sizes=(), without=()))
 
+    def with_plan(self, target: str, then: Callable[[Comparison], object]) -> None:
+        """Hands `then` the plan that is shown for `target`; if none is, makes one and shows it first."""
+        shown = self._tab.comparison
+        if shown and self._tab.plan and shown.device == target:
+            then(shown)
+        else:
+            self._predict(replace(self._options_for(target), without=()), then)
+
     def _options_for(self, device: str, *strategies: str) -> LoadOptions:
         unticked = tuple(sorted(self._document.connection.habits.unticked))
         return replace(self._document.options_for(device), strategies=strategies, without=unticked)
@@ -60,10 +69,12 @@ class LoadFlow:
             self._document.jobs.report(error)
             return None
 
-    def _predict(self, options: LoadOptions) -> None:
+    def _predict(self, options: LoadOptions, on_planned: Callable[[Comparison], object] | None = None) -> None:
         def show(prediction: Comparison) -> None:
             self._tab.show_prediction(prediction, options.model)
             self._space.show_page("Memory")
+            if on_planned and prediction.plan:
+                on_planned(prediction)
 
         def failed(error: CkptscopeError) -> None:
             self._tab.finish_loading()

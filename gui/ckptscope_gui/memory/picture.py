@@ -6,6 +6,7 @@ from PySide6.QtCore import QEvent, QLineF, QSize, Qt, Signal
 from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QWidget
 
+from ckptscope.base.text import shorten
 from ckptscope_gui.memory.backdrop import Backdrop
 from ckptscope_gui.memory.frame import Frame
 from ckptscope_gui.memory.lane import Lane
@@ -15,6 +16,8 @@ from ckptscope_gui.memory.traces import Point
 from ckptscope_gui.memory.wording import ASIDES
 from ckptscope_gui.theme import Theme
 from ckptscope_gui.widgets import plain_tip
+
+_LONGEST_TIP = 1200
 
 
 class _Glass(QWidget):
@@ -95,7 +98,9 @@ class RunPicture(QWidget):
         if not scene or not frame:
             return
         codes = [
-            ASIDES.get(column.name, column.code) for column in scene.columns if frame.code_box(column).contains(where)
+            ASIDES.get(column.name, shorten(column.code, _LONGEST_TIP))
+            for column in scene.columns
+            if frame.code_box(column).contains(where)
         ]
         self.setToolTip(plain_tip("".join(codes)))
         points = scene.entry.trace.points

@@ -13,7 +13,7 @@ from ckptscope_gui.actions import Actions
 from ckptscope_gui.memory.board import Entry
 from ckptscope_gui.memory.traces import brief_bytes
 from ckptscope_gui.theme import Theme, translucent
-from ckptscope_gui.widgets import Text, column, holder, plain_tip, row, scaled_font
+from ckptscope_gui.widgets import Text, column, plain_tip, row, scaled_font
 from ckptscope_gui.wording import without_flags
 
 _BAR_HEIGHT = 9
@@ -94,16 +94,17 @@ class PlanPanel(QFrame):
         self.setObjectName("panel")
         self._theme = theme
         self.bars: list[DeviceBar] = []
-        self._grid = QGridLayout(horizontalSpacing=16, verticalSpacing=2)
+        self._grid = QGridLayout()
+        self._grid.setHorizontalSpacing(16)
+        self._grid.setVerticalSpacing(2)
         self.copy_button = actions.button("copy_device_map")
         self.change_button = actions.button("choose_gpus", text="GPUs…")
         self.advice = Text()
-        top = row(self._grid, self.change_button, self.copy_button, grow=self._grid)
-        top.insertSpacing(1, 10)
-        self._top = holder(top)
-        self._layout = column(self._top, self.advice)
+        said = column(self._grid, self.advice)
+        said.setSpacing(3)
+        self._layout = row(said, self.change_button, self.copy_button, grow=said)
+        self._layout.insertSpacing(1, 10)
         self._layout.setContentsMargins(8, 5, 5, 5)
-        self._layout.setSpacing(3)
         self.setLayout(self._layout)
         self.hide()
 
@@ -115,7 +116,7 @@ class PlanPanel(QFrame):
         advice = entry.group.comparison.advice if entry else ()
         if shares != [bar.share for bar in self.bars]:
             self._show_bars(shares)
-        self._top.setVisible(bool(shares))
+        self.copy_button.setVisible(bool(shares))
         self.advice.setText(without_flags(" ".join(advice)) or _ON_TOP)
         self.advice.setStyleSheet("" if advice else f"color: {self._theme.colors.muted}")
         self.setVisible(bool(shares or advice))

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import Qt, Signal
-from PySide6.QtGui import QFontDatabase, QResizeEvent
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
+from PySide6.QtGui import QResizeEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QStackedWidget, QTabBar
 
 from ckptscope.base.text import shorten
 from ckptscope.loading.reports import step_columns
 from ckptscope_gui.actions import Actions
-from ckptscope_gui.habits import ASPECTS, Aspect
+from ckptscope_gui.code_editor import CodeEditor
+from ckptscope_gui.copying import code_font
+from ckptscope_gui.habits import ASPECTS, SCRIPT_ASPECTS, Aspect
 from ckptscope_gui.jobs import Jobs
 from ckptscope_gui.memory import wording
 from ckptscope_gui.memory.board import Entry
 from ckptscope_gui.memory.gpu_offer import GpuOffer, SizeBox
 from ckptscope_gui.memory.scene import Scene
+from ckptscope_gui.memory.script_columns import findings_by_step, line_of
+from ckptscope_gui.memory.script_findings import ScriptFindings
 from ckptscope_gui.memory.traces import Point
 from ckptscope_gui.plotting import when_plots_are_ready
 from ckptscope_gui.theme import Theme
@@ -54,13 +58,22 @@ class RunPanel(QFrame):
         self.pin_button.setFlat(True)
         self.offer, self.size_box = GpuOffer(theme), SizeBox()
         self.sizer = holder(row(Text("GPU size", muted=True, wrap=False), self.size_box))
-        self.steps, self.code, self.notes = Table("Steps"), text_view("Code"), text_view("Notes")
-        self.code.setFont(QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont))
+        self.steps, self.code, self.notes = Table("Steps"), CodeEditor("Code", read_only=True), text_view("Notes")
+        self.findings, self.output = ScriptFindings(theme), text_view("Output")
+        self.output.setFont(code_font(self))
+        self.output.setPlaceholderText("It has printed nothing.")
+        self._output_shown = ""
+        self.run_button, self.edit_button = actions.button("run_code", "Run"), actions.button("edit_code", "Edit…")
+        self.remove_button = actions.button("remove_code", "Remove")
+        for each in (self.run_button, self.edit_button, self.remove_button):
+            each.setStyleSheet("padding: 2px 10px;")
+        self.run_button.setProperty("primary", True)
+        self._script_buttons = holder(row(self.run_button, self.edit_button, self.remove_button))
         self._drawing = column(self.offer)
         self._pages = QStackedWidget()
-        for page in (holder(self._drawing), self.steps, self.code, self.notes):
+        for page in (holder(self._drawing), self.steps, self.code, self.findings, self.output, self.notes):
             self._pages.addWidget(page)
-        heading = row(self.name, self.title, self.pin_button, self.aspects, grow=self.title)
+        heading = row(self.name, self.title, self._script_buttons, self.pin_button, self.aspects, grow=self.title)
         heading.setSpacing(8)
         footer = row(self.facts, self.sizer, grow=self.facts)
         footer.setAlignment(self.sizer, Qt.AlignmentFlag.AlignRight)
@@ -101,12 +114,14 @@ class RunPanel(QFrame):
 
     def _refresh(self) -> None:
         entry = self._entry
+        self._offer_aspects(entry)
         self.scene = Scene(entry, self._ghost, "time" if self.aspect == "By time" else "step") if entry else None
         if self.picture:
             self.picture.show_scene(self.scene)
         self.name.setText(entry.run.strategy if entry else "")
         self.title.setText(wording.title_of(entry) if entry else "")
         self.lesson.setText(_first_lines(wording.lesson_of(entry)) if entry else "")
+        self.lesson.setVisible(bool(self.lesson.text()) or not (entry and entry.origin == "unrun"))
         self.facts.setText(wording.facts_of(entry) if entry else "")
         self.offer.setVisible(self._can_predict and self.scene is not None and not self.scene.has_gpu)
         has_size = entry is not None and entry.origin == "predicted" and len(entry.group.comparison.gpus) == 1
@@ -117,22 +132,69 @@ class RunPanel(QFrame):
             self.aspects.setTabToolTip(ASPECTS.index("By time"), "" if has_times else "A prediction has no times.")
             self._show_page(entry)
 
+    def _offer_aspects(self, entry: Entry | None) -> None:
+        """Only the user's code has findings and output, and until it has run there is nothing but the code."""
+        is_script, is_unrun = bool(entry and entry.script), bool(entry and entry.origin == "unrun")
+        count = len(entry.run.findings) if entry else 0
+        with QSignalBlocker(self.aspects):
+            if not is_script and self.aspect in SCRIPT_ASPECTS:
+                self.aspects.setCurrentIndex(0)
+            for at in map(ASPECTS.index, SCRIPT_ASPECTS):
+                if self.aspects.isTabVisible(at) != is_script:
+                    self.aspects.setTabVisible(at, is_script)
+        self.aspects.setTabText(ASPECTS.index("Findings"), f"Findings ({count})" if count else "Findings")
+        self._script_buttons.setVisible(is_script)
+        self.aspects.setVisible(not is_unrun)
+        self.pin_button.setVisible(not is_unrun)
+
     def _show_page(self, entry: Entry) -> None:
-        if self.aspect == "Numbers":
+        if self.aspect == "Code" or entry.origin == "unrun":
+            self._show_code(entry)
+            self._pages.setCurrentWidget(self.code)
+        elif self.aspect == "Numbers":
             self._show_steps(entry)
             self._pages.setCurrentWidget(self.steps)
-        elif self.aspect in ("Code", "Notes"):
-            editor, text = (
-                (self.code, entry.run.code) if self.aspect == "Code" else (self.notes, wording.notes_of(entry))
-            )
-            if editor.toPlainText() != text:
-                editor.setPlainText(text)
-            self._pages.setCurrentWidget(editor)
+        elif self.aspect == "Findings":
+            self.findings.show_run(entry.run)
+            self._pages.setCurrentWidget(self.findings)
+        elif self.aspect == "Output":
+            self._show_output(entry.run.output)
+            self._pages.setCurrentWidget(self.output)
+        elif self.aspect == "Notes":
+            if self.notes.toPlainText() != (notes := wording.notes_of(entry)):
+                self.notes.setPlainText(notes)
+            self._pages.setCurrentWidget(self.notes)
         else:
             self._pages.setCurrentIndex(0)
 
+    def _show_code(self, entry: Entry) -> None:
+        run = entry.run
+        marked = ["" if run.status == "done" else run.last_step, *findings_by_step(run)]
+        lines = [number for name in marked if (number := line_of(run, name))]
+        if self.code.source() != run.code:
+            self.code.setPlainText(run.code)
+            self.code.go_to_line(lines[0] if lines else 1)
+        self.code.mark_lines(dict.fromkeys(lines, self._theme.colors.error))
+
+    def _show_output(self, output: str) -> None:
+        """Follows the end, unless the user has scrolled up."""
+        if output == self._output_shown:
+            return
+        self._output_shown, bar = output, self.output.verticalScrollBar()
+        place = None if bar.value() == bar.maximum() else bar.value()
+        self.output.setPlainText(wording.as_on_a_terminal(output))
+        if place is None:
+            self.output.moveCursor(QTextCursor.MoveOperation.End)
+        bar.setValue(bar.maximum() if place is None else place)
+
     def _show_steps(self, entry: Entry) -> None:
-        columns, steps = step_columns(entry.is_predicted, entry.group.comparison.uses_gpu), entry.run.steps
+        columns, steps = (
+            step_columns(entry.is_predicted, entry.uses_gpu, entry.gpus if len(entry.gpus) > 1 else ()),
+            entry.run.steps,
+        )
+        if entry.script:
+            columns = {"Step": columns["Step"], "Code": lambda step: shorten(" ".join(step.code.split()), 48)} | columns
+        self.steps.left = 2 if entry.script else 1
         self.steps.show_rows(list(columns), [[text(step) for text in columns.values()] for step in steps], stretch=())
         for item, step in zip(self.steps.items(), steps, strict=True):
             item.setToolTip(0, plain_tip(step.code))

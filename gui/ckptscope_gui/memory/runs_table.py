@@ -9,7 +9,7 @@ from PySide6.QtCore import QPointF, QRectF, QSize, Qt
 from PySide6.QtGui import QColor, QPainter, QPalette, QPen, QPolygonF
 from PySide6.QtWidgets import QStyledItemDelegate, QStyleOptionViewItem, QTreeWidgetItem
 
-from ckptscope.base.text import format_bytes, natural_key
+from ckptscope.base.text import counted, format_bytes, natural_key, shorten
 from ckptscope.loading import lessons
 from ckptscope.loading.catalogue import explanation
 from ckptscope.loading.verdict import flaws
@@ -24,6 +24,7 @@ Lane = Literal["host", "gpu"]
 _TRACKS: dict[int, Lane] = {1: "host", 2: "gpu"}
 _NAME, _HOST_TRACK, _GPU_TRACK, _OUTCOME, _HOST, _MAPPED, _GPU, _COPIED, _MODEL = range(9)
 _MOST_PEAKS_LISTED = 2
+_LONGEST_NAME = 28
 _BETWEEN_TRACKS = 6
 
 
@@ -33,12 +34,12 @@ class _Cell(NamedTuple):
 
 
 def _is_starred(entry: Entry) -> bool:
-    return len(entry.group.entries) > 1 and entry is entry.group.best
+    return sum(1 for each in entry.group.entries if not each.script) > 1 and entry is entry.group.best
 
 
 def _name(entry: Entry) -> _Cell:
     run, group = entry.run, entry.group
-    words = [run.strategy]
+    words = [shorten(run.strategy, _LONGEST_NAME)]
     namesakes = [other for other in group.entries if other.run.strategy == run.strategy]
     if len(namesakes) > 1:
         words.append(f"#{namesakes.index(entry) + 1}")
@@ -46,6 +47,8 @@ def _name(entry: Entry) -> _Cell:
         words.append("(cold)")
     if _is_starred(entry):
         words.append("★")
+    if run.findings:
+        words.append(f"· {counted(len(run.findings), 'finding')}")
     return _Cell(" ".join(words))
 
 
@@ -53,6 +56,8 @@ def _outcome(entry: Entry) -> _Cell:
     run = entry.run
     if entry.origin == "waiting":
         return _Cell("waiting")
+    if entry.origin == "unrun":
+        return _Cell("not run")
     if entry.origin == "skipped":
         return _Cell("skipped: won't fit", is_waste=True)
     if run.status != "done":
@@ -145,7 +150,7 @@ class _TrackDelegate(QStyledItemDelegate):
 
     def _paint_track(self, painter: QPainter, area: QRectF, entry: Entry, lane: Lane, gpu: str | None = None) -> None:
         colors, table = self._theme.colors, self._table
-        if lane == "gpu" and not entry.group.comparison.uses_gpu:
+        if lane == "gpu" and not entry.uses_gpu:
             return
         length = table.most_steps if entry.is_predicted else table.most_seconds
         line = [
@@ -208,13 +213,15 @@ class RunsTable(Table):
     def fitting_height(self) -> int:
         return self.header().sizeHint().height() + max(len(self._rows), 1) * self.row_height + 2 * self.frameWidth()
 
-    def show_groups(self, groups: Sequence[Group]) -> None:
+    def show_groups(self, groups: Sequence[Group], unrun: Sequence[Entry] = ()) -> None:
+        """The user's code that has not run comes last."""
         entries = [entry for group in groups for entry in group.entries]
         self._rows = []
         for group in groups:
             if len(groups) > 1:
                 self._rows.append(group)
             self._rows += group.entries
+        self._rows += unrun
         self.top_bytes = round_top(max((entry.most_bytes for entry in entries), default=0))
         self.gpus = []
         if any(len(entry.gpus) > 1 for entry in entries):
@@ -226,7 +233,7 @@ class RunsTable(Table):
         ]
         texts = [[cell.text for cell in row] for row in cells]
         self.show_rows(self._headings(groups), texts, stretch=tuple(_TRACKS))
-        has_gpu = any(group.comparison.uses_gpu for group in groups)
+        has_gpu = any(entry.uses_gpu for entry in entries)
         for at in (_GPU_TRACK, _GPU, _COPIED):
             self.setColumnHidden(at, not has_gpu)
         self.setColumnHidden(_MAPPED, has_gpu)
@@ -239,17 +246,19 @@ class RunsTable(Table):
         self.viewport().update()
 
     def _headings(self, groups: Sequence[Group]) -> list[str]:
-        scale = f"0 to {brief_bytes(self.top_bytes)}"
+        scale = f", 0 to {brief_bytes(self.top_bytes)}" if groups else ""
         kinds = {group.comparison.predicted for group in groups}
         outcome = "Will it fit?" if kinds == {True} else "Time"
         name = f"To {groups[0].comparison.device}" if len(groups) == 1 else "Strategy"
+        if not any(group.comparison.file for group in groups):
+            name = "My code"
         if len(groups) == 1 and groups[0].comparison.dtype:
             name += f" as {groups[0].comparison.dtype}"
         gpus = " | ".join(self.gpus) if len(self.gpus) <= _MOST_PEAKS_LISTED else f"{self.gpus[0]} to {self.gpus[-1]}"
         return [
             name,
-            f"Host, {scale}",
-            f"{gpus or 'GPU'}, {scale}",
+            f"Host{scale}",
+            f"{gpus or 'GPU'}{scale}",
             outcome,
             "Host peak",
             "Mapped",
@@ -268,7 +277,7 @@ class RunsTable(Table):
         else:
             item.setFlags(Qt.ItemFlag.ItemIsEnabled | Qt.ItemFlag.ItemIsSelectable)
             is_bold, tip = _is_starred(row), _tip(row)
-            color = colors.muted if row.origin in ("waiting", "skipped") else colors.text
+            color = colors.muted if row.origin in ("waiting", "skipped", "unrun") else colors.text
         item.setBackground(_NAME, QColor(colors.window if is_heading else "transparent"))
         for at, cell in enumerate(cells):
             item.setForeground(at, QColor(colors.error if cell.is_waste else color))

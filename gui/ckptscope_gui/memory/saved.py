@@ -38,7 +38,7 @@ def save_comparison(tab: MemoryTab, jobs: Jobs, on_saved: Callable[[str], object
     # Now, since the tab may be gone when the dialog returns.
     scene, theme = tab.view.panel.scene, tab.theme
     assert scene
-    suggestion = f"{os.path.splitext(comparison.file)[0]}-comparison.json"
+    suggestion = f"{os.path.splitext(comparison.file)[0] or 'script'}-comparison.json"
     path, chosen = QFileDialog.getSaveFileName(tab.window(), "Save the Comparison", suggestion, ";;".join(_FORMATS))
     if not path:
         return

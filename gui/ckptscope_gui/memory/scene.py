@@ -18,6 +18,8 @@ from ckptscope_gui.memory.traces import MAPPED_NOISE_BYTES, Point, brief_bytes, 
 Place = Literal["disk", "host", "gpu"]
 # A capacity further above the curves than this would flatten them, so it is drawn off the scale.
 _ROOM_FOR_CAPACITY = 3
+# Any line of a script may read a little, as when torch imports a part of itself.
+_READ_NOISE_BYTES = 1 << 20
 
 
 class Arrow(NamedTuple):
@@ -74,7 +76,9 @@ class Scene:
     def capacity_label(self, lane: GpuLane) -> str:
         device = lane.device or next(iter(self.comparison.gpus), self.comparison.device)
         room = f"{brief_bytes(lane.capacity)} free on {device}"
-        if self.comparison.predicted:
+        if self.comparison.plan:
+            room = f"{device} may hold {brief_bytes(lane.capacity)}"
+        elif self.comparison.predicted:
             room = f"{device} holds {brief_bytes(lane.capacity)}"
         return room if (lane.capacity or 0) <= self.top_bytes else f"↑ {room}"
 
@@ -101,6 +105,8 @@ class Scene:
 
     def _read_from_the_file(self, step: StepResult, earlier: Sequence[StepResult]) -> int:
         """A step that does not name the file reads it only by touching mapped pages."""
+        if self.entry.script:
+            return step.read_bytes if step.read_bytes >= _READ_NOISE_BYTES else 0
         if self.entry.is_predicted or re.search(r"\((path|shard)\b", step.code):
             return step.read_bytes
         if step.name == START_DEVICE.name:
@@ -111,12 +117,13 @@ class Scene:
     def arrows(self, column: Column) -> list[Arrow]:
         if not (step := column.result):
             return []
-        earlier = self.entry.run.steps[: self.columns.index(column)]
+        earlier = [each.result for each in self.columns[: self.columns.index(column)] if each.result]
         arrows = []
         if read := self._read_from_the_file(step, earlier):
             arrows.append(Arrow("disk", "host", read, "read", "read"))
         if step.host_to_device_bytes:
-            again = any(each.host_to_device_bytes for each in earlier)
+            # A script may be sending something else this time, such as an optimizer's state.
+            again = not self.entry.script and any(each.host_to_device_bytes for each in earlier)
             before = self._gpus_holding(earlier[-1] if earlier else None)
             grew = tuple(gpu for gpu, size in self._gpus_holding(step).items() if size > before.get(gpu, 0))
             words, word = ("to the GPU again", "again") if again else ("to the GPU", "sent")
@@ -126,7 +133,8 @@ class Scene:
         if step.device_to_host_bytes:
             holders = tuple(self._gpus_holding(earlier[-1] if earlier else step))
             size = step.device_to_host_bytes
-            arrows.append(Arrow("gpu", "host", size, "back to the host", "back", is_waste=True, gpus=holders))
+            is_waste = not self.entry.script or bool(column.findings)
+            arrows.append(Arrow("gpu", "host", size, "back to the host", "back", is_waste=is_waste, gpus=holders))
         return arrows
 
     def _chips_on(self, device: str | None, step: StepResult, chip: Chip) -> list[Chip]:
@@ -148,7 +156,7 @@ class Scene:
         is_last = column is [each for each in self.columns if not each.is_aside][-1]
         if step.model_device == "meta":
             chips = [Chip("host", "model on meta: no data", "empty")]
-        elif is_last and is_stranded(self.entry.run, self.comparison):
+        elif "model-on-host" in column.findings or (is_last and is_stranded(self.entry.run, self.comparison)):
             chips = self._chips_on(step.model_device, step, Chip("host", "model stays here", "waste"))
         else:
             chips = self._chips_on(step.model_device, step, Chip("host", "model"))

@@ -10,6 +10,8 @@ from PySide6.QtWidgets import QStackedWidget
 
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.results import Comparison, DevicePlan, Run, RunUpdate
+from ckptscope.loading.script import Script
+from ckptscope.loading.tracing.results import ScriptOutput
 from ckptscope_gui.actions import Actions
 from ckptscope_gui.connection import Connection
 from ckptscope_gui.document import Document
@@ -28,7 +30,7 @@ _INVITATION = "See where the weights go at each step of a load, and what that co
 
 
 class MemoryTab(QStackedWidget):
-    """`source` is the document, or the connection alone for a saved comparison with no file open."""
+    """`source` is the document, or the connection alone for a saved comparison or a script with no file open."""
 
     changed = Signal()
 
@@ -48,7 +50,12 @@ class MemoryTab(QStackedWidget):
         self._redraw.timeout.connect(self._refresh)
         # The selection follows the running strategy, until the user picks another.
         self._follows = False
-        self.addWidget(EmptyPane(_INVITATION, actions.button("compare", text="Compare Load Strategies")))
+        self._starting: Entry | None = None
+        self.addWidget(
+            EmptyPane(
+                _INVITATION, actions.button("compare", text="Compare Load Strategies"), actions.button("add_code")
+            )
+        )
         if isinstance(source, Document):
             source.reloaded.connect(self._set_runs_aside)
 
@@ -88,9 +95,10 @@ class MemoryTab(QStackedWidget):
         best = self.selected.group.best if self.selected else None
         return best.run if best else None
 
-    def start_loading(self) -> None:
-        """Shows that a load is coming, before anything is known of it."""
+    def start_loading(self, unrun: Entry | None = None) -> None:
+        """Shows that a load is coming, before anything is known of it. If it is the user's code, that is `unrun`."""
         self.board.end_batch()
+        self._starting = unrun
         self.is_loading = self._follows = True
         self._refresh()
 
@@ -98,9 +106,48 @@ class MemoryTab(QStackedWidget):
         self.board.begin(forecast, model, skip_unfit=skip_unfit)
         self._refresh()
 
+    def add_script(self, script: Script, instead_of: Entry | None = None) -> Entry:
+        """Gives the user's code a row, and does not run it. A row that has run is never replaced."""
+        if instead_of and instead_of.origin == "unrun":
+            self.board.remove(instead_of)
+        self.selected = entry = self.board.add_script(script)
+        self._follows = False
+        self._refresh()
+        return entry
+
+    def expect_script(self, setting: Comparison, model: str | None, unrun: Entry) -> None:
+        self.board.begin_script(setting, model, unrun)
+        self._follows = True
+        self._refresh()
+
+    def remove_selected(self) -> None:
+        if entry := self.selected:
+            if entry in self.board.batch or (self.is_loading and entry is self._starting):
+                self._source.jobs.abandon("load")
+                self.board.batch = []
+                self.is_loading = self._follows = False
+            self.board.remove(entry)
+            self._refresh()
+
+    def take_scripts_from(self, other: MemoryTab) -> None:
+        """Takes over the user's code and its runs from a page that is about to go."""
+        other.board.seal("with no file open")
+        self.board.groups += [group for group in other.board.groups if not group.is_saved]
+        for entry in other.board.unrun.entries:
+            if entry.script:
+                self.board.add_script(entry.script)
+        self._refresh()
+
     def update_run(self, update: RunUpdate) -> None:
         """Updates that have queued up are drawn as one."""
         self.board.update(update)
+        self._redraw_soon()
+
+    def add_output(self, printed: ScriptOutput) -> None:
+        self.board.add_output(printed)
+        self._redraw_soon()
+
+    def _redraw_soon(self) -> None:
         if not self._redraw.isActive():
             self._redraw.start()
 
@@ -152,7 +199,7 @@ class MemoryTab(QStackedWidget):
 
     def clear(self) -> None:
         self._source.jobs.abandon("load")
-        self.board = Board()
+        self.board.clear()
         self._stop_loading()
 
     def _set_runs_aside(self) -> None:
@@ -184,14 +231,16 @@ class MemoryTab(QStackedWidget):
         self.setCurrentWidget(view)
         if self.is_loading:
             view.say(wording.live_line(self.board))
+        elif selected and selected.origin == "unrun":
+            view.say(*wording.not_run(selected))
         elif selected:
-            view.say(*wording.verdict_of(selected.group))
+            view.say(*wording.verdict_of(selected))
         view.plan.show_entry(selected)
+        view.panel.offer.offer(self._connection.machine)
+        is_of_this_file = selected is not None and selected.group.key is not None and not selected.script
+        view.panel.show_run(selected, self.pinned, can_predict=is_of_this_file and not self.is_loading)
         with QSignalBlocker(view.runs):
-            view.runs.show_groups(self.board.groups)
+            view.runs.show_groups(self.board.groups, self.board.unrun.entries)
             view.fit_table()
             if view.runs.entry_at(view.runs.current_row()) is not selected:
                 view.runs.select(selected)
-        view.panel.offer.offer(self._connection.machine)
-        is_of_this_file = selected is not None and selected.group.key is not None
-        view.panel.show_run(selected, self.pinned, can_predict=is_of_this_file and not self.is_loading)

@@ -84,10 +84,12 @@ def trace_of(run: Run, running_step: str = "") -> Trace:
         return Trace((), 0.0, 0)
     origin = next((step.start + step.seconds for step in run.steps if step.name == START_DEVICE.name), 0.0)
     counted = [sample for sample in run.samples if sample.time >= origin - _SLACK_SECONDS]
+    # A script's samples leave out the start already.
+    start_host = 0 if run.script else run.start_host_bytes or 0
     points = tuple(
         Point(
             time=max(0.0, sample.time - origin),
-            host=max(0, sample.private - (run.start_host_bytes or 0)),
+            host=max(0, sample.private - start_host),
             mapped=max(0, (sample.mapped or 0) - (run.start_mapped_bytes or 0)),
             gpu=sample.allocated or 0,
             reserved=sample.reserved or 0,

@@ -56,7 +56,7 @@ class TreeModel(PagedModel[Row]):
 
     def _show_device(self, cell: QStandardItem, row: Row) -> None:
         devices, tip = self.devices_of(row), ""
-        cell.setText(f"split in {len(devices)}" if len(devices) > 1 else "".join(devices))
+        cell.setText("split" if len(devices) > 1 else "".join(devices))
         if self.planned and row.dtype:
             tip = f"Planned for {', '.join(devices)}." if devices else "Not part of the plan."
             tip += f" Saved on {row.device}." if row.device else ""
