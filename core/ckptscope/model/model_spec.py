@@ -8,11 +8,13 @@ from __future__ import annotations
 import ast
 import os
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.base.errors import CkptscopeError, UsageError
-from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.pretrained import Pretrained, read_pretrained
+
+if TYPE_CHECKING:
+    from ckptscope.model.checkpoint import Checkpoint
 
 AUTO = "auto"
 _SPEC = re.compile(r"(.+?\.py|[\w.]+):([^\W\d][\w.]*)\s*(\(.*\))?", re.DOTALL)

@@ -8,10 +8,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ckptscope.base import limits
 from ckptscope.base.errors import CkptscopeError, reason
-from ckptscope.model.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ckptscope.model.checkpoint import Checkpoint
 
 CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
