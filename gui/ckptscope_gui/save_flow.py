@@ -27,6 +27,8 @@ _SHOWN_REMARKS = 3
 def _suggested_name(file: requests.Opened, request: SaveRequest) -> str:
     is_folder = file.summary.is_folder
     stem, suffix = (file.summary.name, "") if is_folder else os.path.splitext(file.summary.name)
+    if isinstance(request, requests.Export) and request.repairs.format == "huggingface":
+        return f"{stem}-hf"
     if isinstance(request, requests.Export):
         return f"{stem}-fixed{'.safetensors' if request.as_safetensors else '.pth'}"
     if (suffix not in SUFFIXES or suffix == ".safetensors") and not is_folder:

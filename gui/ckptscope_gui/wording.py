@@ -32,6 +32,7 @@ _CONTROLS = {
     "run `ckptscope check` on it, and `ckptscope export --portable` for": f"tick Portable in {_EXPORT} for",
     "run `ckptscope export --portable` first": f"tick Portable in {_EXPORT} first",
     "use `export` for safetensors": f"use {_EXPORT} for safetensors",
+    "add --format huggingface": "choose that under Format",
     "its own target with --map": "its own target in File > Remap and Save",
     ", or pass --force to replace it": "",
     "index, or pass --alone": "index, and put it beside the shards",

@@ -83,3 +83,11 @@ def test_a_missing_component(pipeline, folder):
     shutil.rmtree(folder / "unet")
     with pytest.raises(CkptscopeError, match="No component"):
         ckptscope.info(folder)
+
+
+def test_diffusers_loads_an_exported_pipeline_and_one_component(pipeline, folder, tmp_path):
+    pipeline.save_pretrained(folder, safe_serialization=False, variant="ema")
+    ckptscope.export(folder, tmp_path / "whole", format="huggingface", max_shard_size="4KB")
+    files.assert_same(state_of(diffusers.LDMPipeline.from_pretrained(tmp_path / "whole")), state_of(pipeline))
+    ckptscope.export(folder, tmp_path / "unet", format="huggingface", select="unet")
+    files.assert_same(diffusers.UNet2DModel.from_pretrained(tmp_path / "unet").state_dict(), pipeline.unet.state_dict())

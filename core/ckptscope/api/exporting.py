@@ -35,6 +35,7 @@ def export(
     dtype: object = None,
     compact: bool = True,
     format: str | None = None,
+    max_shard_size: str | int | None = None,
     force: bool = False,
     dry_run: bool = False,
     alone: bool = False,
@@ -45,7 +46,7 @@ def export(
 
     Args:
         src: A file, a folder of shards, a URL, or an open checkpoint.
-        dst: The new file.
+        dst: The new file, or for "huggingface" the new folder.
         to: The device to save on: a string or a `torch.device`.
         select: Keep only this subtree.
         strip_prefix, add_prefix: Remove a prefix from keys, or put one before the weights' keys.
@@ -60,7 +61,9 @@ def export(
         dequantize: Decode quantized weights, under the names that the plain model has. It raises if any cannot be.
         dtype: Cast floating-point tensors to this: a name or a `torch.dtype`.
         compact: Keep only the viewed part of each storage.
-        format: "torch", "safetensors", or "legacy" for torch before 1.6. By default the name of `dst` decides.
+        format: "torch", "safetensors", "legacy" for torch before 1.6, or "huggingface" for a folder that
+            from_pretrained loads. By default the name of `dst` decides between the first two.
+        max_shard_size: For "huggingface", the largest file of weights: bytes, or a size such as "5GB", the default.
         force: Replace `dst` if it exists.
         dry_run: Say what would change, and write nothing. If `dst` would be refused, the result's `refusal` says why.
         alone: Open a shard without the rest of its set.
@@ -84,6 +87,7 @@ def export(
         dtype=optional_text(dtype),
         compact=compact,
         format=format,
+        max_shard_size=optional_text(max_shard_size),
         rename=key_edits(rename),
         drop=drop_patterns(drop),
         tie=tie_pairs(tie),

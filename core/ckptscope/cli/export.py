@@ -8,7 +8,7 @@ import ckptscope
 from ckptscope.cli._options import LOCATION, alone_option, force_option, json_option
 from ckptscope.cli._saving import print_saved
 from ckptscope.cli._shared import open_file, progress_bar
-from ckptscope.model.repairs import FORMATS
+from ckptscope.model.repairs import DEFAULT_SHARD_SIZE, FORMATS
 
 _EDIT_ORDER = "ckptscope.edit_order"
 
@@ -39,7 +39,12 @@ class _KeepsOrder(click.Command):
 @click.option("--dequantize", is_flag=True, help="Decode quantized weights, under the plain model's names.")
 @click.option("--dtype", metavar="D", help="Cast floating-point tensors, to float16 for example.")
 @click.option("--to", metavar="DEVICE", help="The device to save on.")
-@click.option("--format", type=click.Choice(FORMATS), help="legacy is for torch before 1.6. Default: by DST's name.")
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    help="legacy is for torch before 1.6; huggingface is a folder for from_pretrained. Default: by DST's name.",
+)
+@click.option("--max-shard-size", metavar="SIZE", help=f"For --format huggingface. Default: {DEFAULT_SHARD_SIZE}.")
 @click.option("--compact/--no-compact", default=True, help="Keep only the viewed part of each storage (default).")
 @click.option("--salvage", is_flag=True, help="Keep the whole tensors of a damaged file.")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and write nothing.")
@@ -47,7 +52,7 @@ class _KeepsOrder(click.Command):
 @alone_option
 @json_option
 def command(src: str, dst: str, alone: bool, as_json: bool, **options: Any) -> None:
-    """Write a repaired copy: a .pth, or safetensors if DST ends in .safetensors."""
+    """Write a repaired copy: a .pth, safetensors if DST ends in .safetensors, or a Hugging Face folder."""
     given = {"rename": iter(options.pop("rename")), "drop": ((pattern, None) for pattern in options.pop("drop"))}
     options["rename"] = [next(given[name]) for name in click.get_current_context().meta[_EDIT_ORDER]]
     with progress_bar() as progress:

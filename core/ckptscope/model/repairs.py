@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields, replace
 from ckptscope.base.shell import ckptscope_command
 from ckptscope.model.key_edits import KeyEdit, spell_rename
 
-FORMATS = ("torch", "legacy", "safetensors")
+FORMATS = ("torch", "legacy", "safetensors", "huggingface")
+DEFAULT_SHARD_SIZE = "5GB"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Repairs:
     format: str | None = None
     tie: tuple[tuple[str, str], ...] = ()
     dequantize: bool = False
+    max_shard_size: str | None = None
 
     @property
     def key_edits(self) -> tuple[KeyEdit, ...]:

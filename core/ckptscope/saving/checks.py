@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ckptscope.base.errors import Cancelled, CkptscopeError, Failure, UsageError
 from ckptscope.base.jobs import Job
-from ckptscope.model.checkpoint import Checkpoint
+from ckptscope.model.checkpoint import SUFFIXES, Checkpoint
 from ckptscope.model.crcs import failed_records
 from ckptscope.model.placement import Placement
 from ckptscope.model.repairs import FORMATS
@@ -37,7 +37,9 @@ def chosen_format(asked: str | None, destination: str, *, as_safetensors: bool) 
         return "safetensors" if is_so_named or (as_safetensors and not destination) else "torch"
     if asked not in FORMATS:
         raise UsageError(f"Cannot write the format {asked!r}; choose one of {', '.join(FORMATS)}.")
-    if is_so_named and asked != "safetensors":
+    if asked == "huggingface" and destination.lower().endswith(SUFFIXES) and not os.path.isdir(destination):
+        raise UsageError(f"The copy is a folder, and {destination} is a file's name; give a new folder's name.")
+    if is_so_named and asked not in ("safetensors", "huggingface"):
         raise UsageError(f"Loaders would take a {asked} file of this name for safetensors; end its name in .pth.")
     return asked
 

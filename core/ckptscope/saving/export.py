@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptscope.base.errors import CkptscopeError
+from ckptscope.base.errors import CkptscopeError, UsageError
 from ckptscope.base.jobs import Job
 from ckptscope.base.parsing import collector_paused, parse_errors
 from ckptscope.base.text import counted, listed
@@ -22,7 +22,7 @@ from ckptscope.model.integrity import require_whole
 from ckptscope.model.placement import Placement
 from ckptscope.model.repairs import Repairs
 from ckptscope.model.tensors import Piece, Tensor
-from ckptscope.saving.atomic import atomic_file, local_destination, rehearse
+from ckptscope.saving.atomic import atomic_file, atomic_folder, local_destination, rehearse
 from ckptscope.saving.balance import balance
 from ckptscope.saving.casting import Caster
 from ckptscope.saving.checks import (
@@ -36,6 +36,8 @@ from ckptscope.saving.checks import (
 from ckptscope.saving.conversion import DROPPED, Converter
 from ckptscope.saving.extracts import StoragePlan
 from ckptscope.saving.flattening import flatten
+from ckptscope.saving.huggingface.layout import FolderLayout
+from ckptscope.saving.huggingface.options import for_one_model
 from ckptscope.saving.key_editor import InsideAnObject, KeyEditor
 from ckptscope.saving.ledger import Ledger, Reason
 from ckptscope.saving.legacy_writer import LegacyLayout
@@ -52,6 +54,8 @@ from ckptscope.saving.verify import check_exported
 
 _PREVIEWED_NAMES = 200
 _FORMATS = {"torch": torch_zip.FORMAT, "legacy": legacy.FORMAT, "safetensors": safetensors.FORMAT}
+_FOLDER = "huggingface"
+_OF_SAFETENSORS = ("safetensors", _FOLDER)
 _LATER_SAVE = Reason("Left out, being a later torch.save in the same file; export each with --select")
 
 
@@ -64,7 +68,7 @@ def _settled(source: EditedRows, repairs: Repairs) -> Repairs:
     if source.checkpoint.container.has_own_classes:
         repairs = replace(repairs, portable=True, state_dict=repairs.state_dict or not repairs.portable)
     renames = (repairs.strip_prefix or repairs.add_prefix) and not repairs.portable
-    takes_state_dicts = repairs.format == "safetensors" or renames or (source.reach_a_model and not repairs.portable)
+    takes_state_dicts = repairs.format in _OF_SAFETENSORS or renames or (source.reach_a_model and not repairs.portable)
     return replace(repairs, state_dict=True) if takes_state_dicts else repairs
 
 
@@ -72,7 +76,7 @@ class _Export:
     """The copy's structure and layout, worked out before anything is written."""
 
     def __init__(self, edited: EditedRows, asked: Repairs, repairs: Repairs, damaged: set[Piece], job: Job) -> None:
-        checkpoint, as_safetensors = edited.checkpoint, repairs.format == "safetensors"
+        checkpoint, as_safetensors = edited.checkpoint, repairs.format in _OF_SAFETENSORS
         self._checkpoint, self._job = checkpoint, job
         self._repairs, self._editor = repairs, KeyEditor(job)
         self.placement = Placement(checkpoint, repairs.to and str(repairs.to), rebuilding=True)
@@ -106,11 +110,16 @@ class _Export:
         enter_export_losses(checkpoint, self.ledger, keeps_metadata=as_safetensors)
         for name, inner in self._converter.unpacked:
             enter_export_losses(inner, self.ledger, keeps_metadata=False, name=name or "the archive")
-        enter_companions(checkpoint, self.ledger)
 
-        self.renamed = self._first_names(edited.source_names)
         self._caster = Caster(checkpoint, repairs.dtype, self._converter, self.ledger.changes)
-        self.layout = self._safetensors_layout() if as_safetensors else self._torch_layout()
+        self.layout: FolderLayout | SafetensorsLayout | TorchLayout | LegacyLayout
+        if repairs.format == _FOLDER:
+            self.layout = FolderLayout(checkpoint, self.tensors, self._caster.new_dtype, repairs, self.ledger)
+            self.tensors = self.layout.tensors
+        else:
+            enter_companions(checkpoint, self.ledger)
+            self.layout = self._safetensors_layout() if as_safetensors else self._torch_layout()
+        self.renamed = self._first_names(edited.source_names)
 
     def _choose(self) -> tuple[object, dict[str, object]]:
         """The value to copy, and the extras that go with it."""
@@ -215,6 +224,8 @@ def _planned(source: EditedRows, asked: Repairs, damaged: set[Piece], job: Job) 
         from ckptscope.saving.dequantizing import dequantized
 
         source = dequantized(source, asked)
+    if asked.format == _FOLDER:
+        asked = for_one_model(source.checkpoint, asked)
     repairs = _settled(source, asked)
     try:
         return _Export(source, asked, repairs, damaged, job)
@@ -238,14 +249,25 @@ def _write(checkpoint: Checkpoint, plan: _Export, path: str, force: bool, job: J
     layout, notes, watch = plan.layout, plan.ledger.notes, CrcWatch()
     warn_of_failed_records(checkpoint, notes, job)
     spare_the_original(checkpoint, path, notes)
-    with atomic_file(path, layout.size, force, job) as pending:
-        job.begin(f"Writing {os.path.basename(path)}", layout.size)
-        layout.write(pending.sink, notes, watch)
+
+    def check_the_source() -> None:
         job.begin("Checking the copy")
         checkpoint.check_unchanged()  # First, since a change also fails CRCs.
         _refuse_hidden_damage(watch, job)
         confirm_download(checkpoint, job, crcs_were_checked=True)
         spare_the_original(checkpoint, path, notes)  # Again, since a cast warns as it goes.
+
+    if isinstance(layout, FolderLayout):
+        with atomic_folder(path, layout.names, layout.size, force) as folder:
+            layout.write(folder, watch, job)
+            check_the_source()
+            checkpoint.check_unchanged(replacing=path)
+            job.check()
+        return layout.size
+    with atomic_file(path, layout.size, force, job) as pending:
+        job.begin(f"Writing {os.path.basename(path)}", layout.size)
+        layout.write(pending.sink, notes, watch)
+        check_the_source()
         check_exported(pending.synced(), plan.tensors, job)
         checkpoint.check_unchanged(replacing=path)
         return pending.sink.position
@@ -253,10 +275,11 @@ def _write(checkpoint: Checkpoint, plan: _Export, path: str, force: bool, job: J
 
 def _rehearse(checkpoint: Checkpoint, plan: _Export, destination: str, force: bool, job: Job) -> None:
     """Raises what `_write` would before its first byte."""
-    path = local_destination(destination)
+    names = plan.layout.names if isinstance(plan.layout, FolderLayout) else None
+    path = local_destination(destination, is_folder=names is not None)
     warn_of_failed_records(checkpoint, plan.ledger.notes, job)
     spare_the_original(checkpoint, path, plan.ledger.notes)
-    rehearse(path, plan.layout.size, force)
+    rehearse(path, plan.layout.size, force, names)
 
 
 def export(
@@ -276,9 +299,12 @@ def export(
     `as_safetensors` names the format.
     """
     name = "" if destination is None else os.fspath(destination)
-    path = "" if destination is None or dry_run else local_destination(destination)
+    is_folder = repairs.format == _FOLDER
+    if repairs.max_shard_size is not None and not is_folder:
+        raise UsageError("Only a Hugging Face folder has shards; add --format huggingface.")
+    path = "" if destination is None or dry_run else local_destination(destination, is_folder)
     written_as = chosen_format(repairs.format, name, as_safetensors=as_safetensors)
-    as_safetensors = written_as == "safetensors"
+    as_safetensors = written_as in _OF_SAFETENSORS
     if not repairs.salvage:
         require_whole(checkpoint)
     damaged = failed_crcs(checkpoint, job)[0] if repairs.salvage and path else set()
@@ -294,14 +320,14 @@ def export(
         notes.add("CRCs are checked when saving, which may leave out more tensors")
     if not as_safetensors:
         warn_of_a_misleading_name(name, notes, also=(".pt2", ".ptl"))
-    elif name and not name.lower().endswith(".safetensors"):
+    elif name and not is_folder and not name.lower().endswith(".safetensors"):
         notes.add("The copy is safetensors, which torch.load reads only under a name that ends in .safetensors")
     refusal = None
     if dry_run and destination is not None:
         refusal = refusal_of(lambda: _rehearse(checkpoint, plan, name, force, job))
     result = SaveResult(
         destination=path,
-        format=_FORMATS[written_as].name,
+        format=_FOLDER if is_folder else _FORMATS[written_as].name,
         size=_write(checkpoint, plan, path, force, job) if path else plan.layout.size,
         tensors=len(plan.tensors),
         stayed=() if as_safetensors else what_stays(checkpoint, plan.placement),

@@ -15,6 +15,8 @@ from ckptscope.saving.extracts import Extract
 from ckptscope.saving.results import Remarks
 from ckptscope.storage.sinks import Sink
 
+TIES_ARE_COPIED = "safetensors has no ties, so each of these tied names has its own copy"
+
 
 class SafetensorsLayout:
     """`metadata` is the source's `__metadata__`, if it has any."""
@@ -50,7 +52,7 @@ class SafetensorsLayout:
             self._extracts.append(extract)
         for names in ties(tensors):
             for name in names:
-                changes.add("safetensors has no ties, so each of these tied names has its own copy", name)
+                changes.add(TIES_ARE_COPIED, name)
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text

@@ -10,7 +10,7 @@ from ckptscope.base.text import counted, format_bytes, listed, printable
 from ckptscope.loading.results import DevicePlan
 from ckptscope.model.devices import USUAL_TARGETS, parse_target
 from ckptscope.model.dtypes import CAST_TARGETS
-from ckptscope.model.repairs import Repairs
+from ckptscope.model.repairs import DEFAULT_SHARD_SIZE, Repairs
 from ckptscope.saving.results import SaveResult
 from ckptscope.service import requests
 from ckptscope_gui.dialogs.base import FormDialog
@@ -21,7 +21,14 @@ from ckptscope_gui.wording import without_flags
 
 SaveRequest = requests.Remap | requests.Export
 _AS_SAVED, _UNCHANGED = "as saved", "unchanged"
-_FORMATS = {"torch": ".pth", "safetensors": ".safetensors", "legacy": ".pth for torch before 1.6"}
+_FORMATS = {
+    "torch": ".pth",
+    "safetensors": ".safetensors",
+    "huggingface": "Hugging Face folder",
+    "legacy": ".pth for torch before 1.6",
+}
+# A file's name can ask for these, so the name that is chosen after the dialog decides between them.
+_BY_NAME = ("torch", "safetensors")
 _LEFT_OUT, _MOST_DROPS_LISTED = "(left out)", 100
 # On a lower screen, such as 1080 pixels at a scale of 2, the preview gives up lines so that the buttons show.
 _ROOMY_SCREEN = 720
@@ -151,9 +158,11 @@ class ExportDialog(SaveDialog):
         self.dtype.addItems([_UNCHANGED, *CAST_TARGETS])
         self.dtype.setCurrentText(repairs.dtype or _UNCHANGED)
         for name, text in _FORMATS.items():
-            if name != "legacy" or self.file.edits_keys:
+            if name in _BY_NAME or self.file.edits_keys:
                 self.format.addItem(text, name)
         self.format.setCurrentIndex(max(self.format.findData(repairs.format), 0))
+        self.shard_size = QLineEdit(repairs.max_shard_size or "", placeholderText=DEFAULT_SHARD_SIZE)
+        self._shard_label = Text("Largest shard", wrap=False)
         self.switches = {
             field: QCheckBox(text)
             for field, text in {
@@ -168,9 +177,11 @@ class ExportDialog(SaveDialog):
             self.switches["dequantize"] = QCheckBox("Dequantize: decode into plain weights")
         self.names = Table("Keys before and after", left=2)
         self._lay_out(lead)
+        self._offer_shard_size()
+        self.format.currentIndexChanged.connect(self._offer_shard_size)
         for box in (self.select, self.dtype, self.format):
             box.currentTextChanged.connect(self.changed)
-        for line in (self.strip, self.prefix):
+        for line in (self.strip, self.prefix, self.shard_size):
             line.textChanged.connect(self.changed)
         for field, switch in self.switches.items():
             switch.setChecked(getattr(repairs, field))
@@ -189,7 +200,11 @@ class ExportDialog(SaveDialog):
             grid.addWidget(Text(label, wrap=False), at // 2, at % 2 * 2)
             grid.addWidget(field, at // 2, at % 2 * 2 + 1)
             grid.setColumnStretch(at % 2 * 2 + 1, 1)
-        patterns_row = len(fields) // 2
+        shard_row = len(fields) // 2
+        self.shard_size.setAccessibleName("Largest shard")
+        grid.addWidget(self._shard_label, shard_row, 2)
+        grid.addWidget(self.shard_size, shard_row, 3)
+        patterns_row = shard_row + 1
         if self.file.edits_keys:
             grid.addWidget(Text("Patterns", wrap=False), patterns_row, 0)
             grid.addWidget(self.patterns, patterns_row, 1, 1, 3)
@@ -201,8 +216,13 @@ class ExportDialog(SaveDialog):
         self.names.setMinimumHeight(150 if self.is_roomy else 90)
         self.names.setTextElideMode(Qt.TextElideMode.ElideMiddle)
 
+    def _offer_shard_size(self) -> None:
+        for widget in (self._shard_label, self.shard_size):
+            widget.setVisible(self.format.currentData() == "huggingface")
+
     def request(self) -> SaveRequest:
         device, dtype = self.device.currentText().strip(), self.dtype.currentText()
+        format = self.format.currentData()
         repairs = Repairs(
             to=None if device in (_AS_SAVED, "") else parse_target(device),
             select=self.select.currentText().strip(),
@@ -212,15 +232,15 @@ class ExportDialog(SaveDialog):
             rename=self.patterns.edits(),
             drop=(),
             tie=self._tie,
-            # Otherwise the name that is chosen next decides.
-            format="legacy" if self.format.currentData() == "legacy" else None,
+            format=None if format in _BY_NAME else format,
+            max_shard_size=(self.shard_size.text().strip() or None) if format == "huggingface" else None,
             **{field: switch.isChecked() for field, switch in self.switches.items()},
         )
         return requests.Export(
             self.file.handle,
             None,
             repairs,
-            as_safetensors=self.format.currentData() == "safetensors",
+            as_safetensors=format == "safetensors",
             row_edits=self._document.edits.for_request(),
         )
 

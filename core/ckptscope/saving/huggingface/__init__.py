@@ -1,0 +1,1 @@
+"""`export --format huggingface`: a folder that from_pretrained loads."""
