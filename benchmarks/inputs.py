@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import ckptscope
+import zero_inputs
 
 GPT2 = "https://huggingface.co/openai-community/gpt2/resolve/main/model.safetensors"
 
@@ -44,6 +45,8 @@ def make(path: str) -> None:
         "20gb.pth": lambda: torch.save(large(1600), partial),
         "2gb.safetensors": lambda: save_file({k: v.clone() for k, v in large(160).items()}, partial),
         "one-tensor.pth": lambda: torch.save({"weight": torch.rand(25_000, 20_000)}, partial),
+        "2gb-zero2": lambda: zero_inputs.save(partial, stage=2),
+        "2gb-zero3": lambda: zero_inputs.save(partial, stage=3),
         "100k.pth": lambda: save_as_from_gpu(many(100_000), partial),
         "1m.pth": lambda: save_as_from_gpu(many(1_000_000), partial),
         "gpt2.pth": lambda: torch.save(gpt2(partial), partial),

@@ -2,13 +2,14 @@
 
     python benchmarks/run.py [--repeat N] [--folder DIR] [SECTION ...]
 
-`scale` needs 45 GB of disk, and runs only when named. The rest need 12 GB. `gpu` alone needs 4 GB, and no install,
+`scale` needs 45 GB of disk, and runs only when named. The rest need 17 GB. `gpu` alone needs 4 GB, and no install,
 Qt or network: PYTHONPATH=core python benchmarks/run.py gpu
 """
 
 import argparse
 import compileall
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -150,6 +151,25 @@ def streaming(bench: Bench) -> None:
         row(f"{name}, one 2 GB tensor", figures(bench.process(*command)), "", "")
 
 
+def merge(bench: Bench) -> None:
+    """DeepSpeed's time includes its imports, and unlike ours no sync."""
+    script = (
+        "import sys, torch; from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as get; "
+        "torch.save(get(sys.argv[1]), sys.argv[2])"
+    )
+    for name in ("2gb-zero2", "2gb-zero3"):
+        path = bench.input(name)
+        commands = [(OURS, "export", path, bench.out)]
+        if importlib.util.find_spec("deepspeed"):
+            commands.append((sys.executable, "-c", script, path, bench.out))
+        ours, *peers = bench.in_turn(*(lambda command=command: bench.process(*command) for command in commands))
+        against, ratio = "DeepSpeed is not installed", ""
+        for theirs in peers:
+            against = f"zero_to_fp32: {figures(theirs)}"
+            ratio = f"{theirs['seconds'] / ours['seconds']:.1f}x as fast"
+        row(f"merge, {name}", figures(ours), against, ratio)
+
+
 def prediction(bench: Bench) -> None:
     for cells in answer(HERE / "prediction.py", bench.input("gpt2.pth"), 10 * bench.repeat):
         row(*cells)
@@ -231,7 +251,8 @@ def scale(bench: Bench) -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (info, remap, load, window, streaming, prediction, tracing, gpu, scale)}
+    in_order = (info, remap, load, window, streaming, merge, prediction, tracing, gpu, scale)
+    sections = {each.__name__: each for each in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--repeat", type=int, default=5)

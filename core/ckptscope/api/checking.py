@@ -52,7 +52,7 @@ def run_check(
     if report.fix is None:
         return report
     location = sources.redact(typed) or checkpoint.whole_location
-    is_folder = checkpoint.container.is_sharded or checkpoint.folder is not None
+    is_folder = checkpoint.container.is_sharded or checkpoint.container.has_ranks or checkpoint.folder is not None
     return replace(report, fix_command=report.fix.command_line(location, is_folder))
 
 

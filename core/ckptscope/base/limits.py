@@ -13,6 +13,7 @@ CONTAINERS_DEEP = 4
 DIMENSIONS = 64
 NAME_CHARACTERS = 256 * MIB
 RECORDS = 5_000_000
+RANKS = 100_000
 METADATA_BYTES = 256 * MIB
 
 # Past the floor, what is inflated whole may be at most this many times its packed size.

@@ -128,5 +128,9 @@ def attach_training_state(checkpoint: Checkpoint, location: str, names: list[str
     if names is None:
         location = sources.parent(location)
         names = sources.list_folder(location) or []
-    if has_training_state(names):
+    # Each rank may have saved its optimizer too, under any name.
+    has_more_of_the_ranks = checkpoint.container.has_ranks and any(
+        name.endswith(SAVED_SUFFIXES) and name not in checkpoint.members for name in names
+    )
+    if has_training_state(names) or has_more_of_the_ranks:
         attach_folder(checkpoint, location, names, [])

@@ -285,7 +285,8 @@ class Checkpoint:
         """Like `check_unchanged`, but leaves out the shards that hold no part of `tensor`."""
         for source in self.sources:
             source.check_unchanged()
-        for member in {self._member_with[storage] for storage in tensor.storages if storage in self._member_with}:
+        storages = (piece for piece in tensor.pieces if isinstance(piece, Storage))
+        for member in {self._member_with[storage] for storage in storages if storage in self._member_with}:
             member.check_unchanged()
 
     def close(self) -> None:

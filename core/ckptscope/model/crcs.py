@@ -57,7 +57,7 @@ def failed_records(checkpoint: Checkpoint, job: Job) -> list[str]:
 def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Piece], list[str]]:
     """The storages and chunks that fail, and the names of other records that do."""
     storages = [storage for each in checkpoint.family() for storage in each.storages if storage.crc]
-    chunked = [tensor for _, tensor in checkpoint.tensors if tensor.chunks]
+    chunked = [tensor for _, tensor in checkpoint.tensors if tensor.chunks and not tensor.chunks[0].storage]
     job.begin("Checking CRCs", sum(storage.nbytes for storage in storages) + sum(tensor.nbytes for tensor in chunked))
     pieces: list[Piece] = [*storages, *(chunk for tensor in chunked for chunk in tensor.chunks)]
     return {piece for piece in pieces if _Sum().piece_fails(piece, job)}, failed_records(checkpoint, job)
@@ -107,7 +107,7 @@ class CrcWatch:
 
     def _load(self, chunk: Chunk, name: str) -> Tensor:
         assert chunk.load
-        return _summed(chunk.load(), self._sum_of(chunk, name))
+        return _summed(chunk.load(), self._sum_of(chunk.piece, name))
 
     def watched(self, tensor: Tensor, name: str) -> Tensor:
         """The same tensor, to be read in its place."""

@@ -126,5 +126,7 @@ def in_checkpoint(
     checkpoint: Checkpoint, device_map: Mapping[str, str], *, may_be_partial: bool = False
 ) -> dict[Storage, str]:
     """As `storage_devices`, for a whole file and its likeliest weights."""
+    if checkpoint.container.has_ranks:
+        raise UsageError("A rank's file has parts of many layers; export the folder to one file, and remap that.")
     part = weights.weights_name(checkpoint)
     return storage_devices(checkpoint.tensors, device_map, part, may_be_partial=may_be_partial)

@@ -33,6 +33,8 @@ class Format(NamedTuple):
     is_sharded: bool = False
     # Its members belong to several models, so its names are not theirs: each starts with its model's.
     has_components: bool = False
+    # Its members are the files of a distributed run's ranks, and its tensors are joined from parts of theirs.
+    has_ranks: bool = False
     # Its members stay inside it in a remapped copy.
     is_bundle: bool = False
     # It is a model with its code, rather than weights for one.

@@ -10,7 +10,9 @@ from ckptscope.model.checkpoint import TRAILING, Checkpoint
 def damage(checkpoint: Checkpoint) -> str:
     """What is wrong with a file that has lost data; empty for a whole one."""
     if missing := [name for name, tensor in checkpoint.tensors if tensor.missing]:
-        return f"The file lacks the data of {counted(len(missing), 'tensor')} ({listed(missing)})."
+        lack = f"The file lacks the data of {counted(len(missing), 'tensor')} ({listed(missing)})."
+        causes = (problem.message for problem in checkpoint.problems if problem.severity == "error")
+        return f"{next(causes, '')} {lack}".strip() if checkpoint.container.has_ranks else lack
     for each in checkpoint.family():
         for problem in each.problems:
             if problem.code != "repacked" and problem.severity == "error":

@@ -118,6 +118,12 @@ class Chunk(NamedTuple):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     load: Callable[[], Tensor] | None
+    # Set where the chunk is a view of a storage that is already open, and that other chunks may share.
+    storage: Storage | None = None
+
+    @property
+    def piece(self) -> Piece:
+        return self.storage or self
 
 
 # What has a CRC of its own.
@@ -145,6 +151,8 @@ class Tensor:
     kind: Kind = "dense"
     requires_grad = False
     is_parameter = False
+    # Only where the file says so.
+    is_buffer = False
     # torch's lazy `conj` and `neg` bits.
     flags: dict[str, object] | None = None
     # Python attributes, and the class, of a tensor subclass.
@@ -258,7 +266,7 @@ class Tensor:
 
     @property
     def pieces(self) -> list[Piece]:
-        return [*self.storages, *self.chunks]
+        return [*self.storages, *(chunk.piece for chunk in self.chunks)]
 
     @property
     def missing(self) -> bool:

@@ -314,7 +314,7 @@ def export(
         plan = _planned(source, replace(repairs, format=written_as), damaged, job)
     notes = plan.ledger.notes
     for problem in checkpoint.problems:
-        if problem.code in ("missing-shard", "bad-index", "truncated"):
+        if problem.code in ("missing-shard", "bad-index", "truncated") or checkpoint.container.has_ranks:
             notes.add(problem.message)
     if repairs.salvage and not path:
         notes.add("CRCs are checked when saving, which may leave out more tensors")

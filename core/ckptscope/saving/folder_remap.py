@@ -97,7 +97,8 @@ class FolderRemap:
 
     def _plan_weights(self, placement: Placement) -> None:
         weights = self._weights
-        files = weights.members if weights.container.is_sharded else {weights.name: weights}
+        has_files = weights.container.is_sharded or weights.container.has_ranks
+        files = weights.members if has_files else {weights.name: weights}
         if not any(file.container.records_devices and not file.container.is_folder for file in files.values()):
             self._ledger.notes.add("The weights record no device, and are copied as they are")
             return

@@ -12,6 +12,9 @@ from ckptscope.saving.ledger import Ledger, Reason
 _METADATA = Reason("Left out, being safetensors metadata, which only a .safetensors copy keeps")
 _BESIDE_THE_ROOT = Reason("Left out, lying beside the values of an inner archive")
 _COMPANION = Reason("Only the weights are saved; copy these beside them", is_asked=True)
+_OF_THE_RUN = Reason("Not merged, being another file of the training run", is_asked=True)
+# A config or a tokenizer, which merged weights still need.
+_OF_A_MODEL = (".json", ".model", ".txt")
 
 
 def _parts(checkpoint: Checkpoint, name: str) -> Iterator[tuple[str, Checkpoint]]:
@@ -28,7 +31,9 @@ def _enter(remainder: Remainder, owner: str, ledger: Ledger) -> None:
 def enter_companions(checkpoint: Checkpoint, ledger: Ledger) -> None:
     """A folder's other files stay where they are, so they are named without a warning."""
     for name, location in checkpoint.companions.items():
-        if location != checkpoint.opened_as:
+        if checkpoint.container.has_ranks and not name.endswith(_OF_A_MODEL):
+            ledger.leave_out(_OF_THE_RUN, name)
+        elif location != checkpoint.opened_as:
             ledger.leave_out(_COMPANION, name)
             ledger.notes.add(_COMPANION.text, name)
 

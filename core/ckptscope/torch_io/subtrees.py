@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from typing import NamedTuple
 
 from ckptscope.model.checkpoint import Checkpoint
@@ -21,16 +23,22 @@ def join_chunks(checkpoint: Checkpoint) -> None:
     """Replaces each distributed tensor of the checkpoint with a plain one, whose storage is `Assembled`."""
     saved_whole = {id(member.root) for member in checkpoint.members.values()}
 
+    @functools.cache  # Tied tensors stay tied.
+    def assembled(tensor: Tensor) -> Tensor:
+        return Tensor(tensor.dtype, tensor.shape, storage=Assembled(tensor))
+
     def joined(value: object) -> object:
         if id(value) in saved_whole:
             return value
         if isinstance(value, Tensor):
-            return Tensor(value.dtype, value.shape, storage=Assembled(value))
+            return assembled(value) if value.kind == "chunked" else value
         if isinstance(value, dict):
-            return {key: joined(item) for key, item in value.items()}
+            table = copy.copy(value)
+            table.update((key, joined(item)) for key, item in value.items())
+            return table
         if isinstance(value, list):
             return [joined(item) for item in value]
-        return value
+        return tuple(map(joined, value)) if type(value) is tuple else value
 
     checkpoint.root = joined(checkpoint.root)
     del checkpoint.index  # It names the tensors that were replaced.

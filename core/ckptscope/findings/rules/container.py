@@ -21,6 +21,8 @@ _TITLES = {
     "corrupt": "Part of the file is damaged",
     "missing-shard": "A shard is missing",
     "bad-index": "The index does not match the shards",
+    "mismatched-shard": "A rank's file does not match the others",
+    "unknown-rank-count": "The number of ranks is not recorded",
 }
 
 
@@ -54,7 +56,9 @@ def find(subject: Subject) -> Iterator[Finding]:
     if _FIRST_PART.search(checkpoint.name):
         parts = "Its name suggests the first of several parts: fetch the others into its folder."
         advice, remedy = f"{parts} {advice}", remedy and f"{parts} {remedy}"
-    if cut:
+    # A lost rank is the cause of every cut tensor, so it is the one finding.
+    has_lost_rank = checkpoint.container.has_ranks and any(each.severity == ERROR for each in checkpoint.problems)
+    if cut and not has_lost_rank:
         message = f"The file is incomplete: {total - len(cut):,} of {total:,} tensors are whole. Cut: {listed(cut)}."
         yield finding("truncated", ERROR, message, cut, advice, salvage, title=_CUT, remedy=remedy, stops_load=True)
     elif not problems and not any(t.missing for _, t in checkpoint.tensors) and (found := damage(checkpoint)):

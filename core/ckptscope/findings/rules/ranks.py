@@ -19,7 +19,7 @@ from ckptscope.storage import sources
 
 ORDER = 22
 _FLAT_PARAMETER = re.compile(r"(^|\.)(_flat_param|_fsdp_wrapped_module\.flat_param|flat_param_\d+)$")
-_RANK = re.compile(r"(rank[_-]?|^shard-)\d+", re.IGNORECASE)
+_RANK = re.compile(r"(rank[_-]?|^shard-|^consolidated\.(?=\d+\.pth$))\d+", re.IGNORECASE)
 _ZERO_PARTITIONS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 _GATHER = (
     "Resume on the same number of ranks, each with its own file. For one file, save again from "
@@ -32,9 +32,13 @@ def is_flat_parameter(name: str) -> bool:
     return "flat_param" in name and bool(_FLAT_PARAMETER.search(name))
 
 
+def _class_name(tensor: Tensor) -> str:
+    return str(getattr(tensor.subclass, "path", "")).rpartition(".")[2]
+
+
 def _local_parts(tensor: Tensor) -> list[Tensor] | None:
     """What the file has of a DTensor or a ShardedTensor. None for any other tensor."""
-    kind = getattr(tensor.subclass, "path", "").rpartition(".")[2]
+    kind = _class_name(tensor)
     if kind == "DTensor":
         held = [value for name, value in entries(tensor) or () if name == "_local_tensor"]
     elif kind == "ShardedTensor" and isinstance(tensor.state, tuple) and tensor.state:
@@ -59,6 +63,11 @@ def _where_the_rest_is(checkpoint: Checkpoint) -> str:
     if others := _other_ranks(checkpoint):
         return f"The rest is in the other ranks' files: {listed(others)}."
     return "The rest is in the files that the other ranks saved; if only one rank saved, it was not kept."
+
+
+def _open_the_folder(checkpoint: Checkpoint) -> str:
+    folder = sources.base_name(sources.parent(checkpoint.location))
+    return f"Open its folder, {folder}, to see the whole model; exporting the folder merges the ranks into one file."
 
 
 def _partial(checkpoint: Checkpoint, what: str, keys: list[str], advice: str) -> Finding:
@@ -93,6 +102,8 @@ def _safetensors_slices(checkpoint: Checkpoint) -> list[str]:
 
 def find(subject: Subject) -> Iterator[Finding]:
     checkpoint = subject.checkpoint
+    if checkpoint.container.has_ranks:
+        return
     partial = {
         name: (tensor, parts)
         for name, tensor in checkpoint.tensors
@@ -106,7 +117,8 @@ def find(subject: Subject) -> Iterator[Finding]:
             f"The file holds one rank's part of {counted(len(partial), 'tensor')}: "
             f"{listed([name])} has {held} of {format_shape(whole.shape)}."
         )
-        yield _partial(checkpoint, what, list(partial), _GATHER)
+        can_be_merged = _class_name(whole) == "DTensor" and _other_ranks(checkpoint)
+        yield _partial(checkpoint, what, list(partial), _open_the_folder(checkpoint) if can_be_merged else _GATHER)
     elif flat := [name for name, _ in checkpoint.tensors if is_flat_parameter(name)]:
         what = (
             f"The file holds one rank's flat FSDP parameter ({listed(flat)}): a slice of many weights in one vector, "
@@ -115,9 +127,11 @@ def find(subject: Subject) -> Iterator[Finding]:
         yield _partial(checkpoint, what, flat, _GATHER)
     elif slices := _safetensors_slices(checkpoint):
         what = f"The file holds one rank's part of a distributed checkpoint ({counted(len(slices), 'tensor')})."
-        advice = "Load its folder with torch.distributed.checkpoint.load and a HuggingFaceStorageReader."
-        yield _partial(checkpoint, what, slices, advice)
+        yield _partial(checkpoint, what, slices, _open_the_folder(checkpoint))
     elif partition := _zero_partition(checkpoint):
         key, count = partition
         what = f"The file holds one rank's part, of {count:,}, of a DeepSpeed ZeRO run's weights and optimizer state."
-        yield _partial(checkpoint, what, [key], "Run the zero_to_fp32.py that lies in the checkpoint's folder.")
+        yield _partial(checkpoint, what, [key], _open_the_folder(checkpoint))
+    elif checkpoint.name.startswith("consolidated.") and _other_ranks(checkpoint):
+        what = "The file holds one tensor-parallel rank's part of each of the model's matrices."
+        yield _partial(checkpoint, what, [], _open_the_folder(checkpoint))

@@ -85,10 +85,10 @@ def _empty(subject: Subject) -> Iterator[Finding]:
     if keys:
         message = (
             f"There is no data in {counted(len(keys), 'tensor')}: the weights were sharded away by DeepSpeed ZeRO-3 "
-            "or FSDP, and lie in the ranks' own files (see zero_to_fp32.py)."
+            "or FSDP, and lie in the ranks' own files."
         )
         advice = (
-            "Look for the global_step* folder and run its zero_to_fp32.py, or save again with "
+            "Open the global_step* folder, which has the whole model, and export it; or save again with "
             "stage3_gather_16bit_weights_on_model_save (DeepSpeed) or a full state dict (FSDP)."
         )
         yield finding("empty-weights", ERROR, message, keys, advice, title="The weights are in other files")

@@ -30,7 +30,7 @@ class Uncountable(Exception):
 def _buffer_names(tensors: list[NamedTensor]) -> set[str]:
     # Most names are passed over at once, since there may be a million.
     others = [named for named in tensors if not named.name.endswith(".weight")]
-    names = {name for name, _ in others if name.endswith(_BUFFERS)}
+    names = {name for name, tensor in others if tensor.is_buffer or name.endswith(_BUFFERS)}
     # Spectral norm's `weight_v` is a buffer, and weight norm's is a parameter.
     names |= {name.removesuffix("u") + "v" for name in names if name.endswith("weight_u")}
     # GPT-2 and its descendants call their causal mask `bias`.
