@@ -1,5 +1,6 @@
 """What only NVIDIA's side of torch does. These run on hardware, and on tests/support/emulated_cuda."""
 
+import importlib
 import json
 from collections import OrderedDict
 
@@ -162,3 +163,9 @@ def test_the_doctor_finds_the_predictions_true(cuda):
     assert {each.strategy for each in found.measurements} == set(general_strategies())
     for each in found.measurements:
         assert each.measured.device_bytes == pytest.approx(each.predicted.device_bytes, abs=files.MIB)
+
+
+@pytest.mark.parametrize("framework", ["transformers.modeling_utils", "accelerate", "lightning"])
+def test_the_frameworks_import_on_the_rig(emulated, framework):
+    """Its packages come before the project's, and a clash would otherwise only skip those frameworks' tests."""
+    assert importlib.import_module(framework).__name__ == framework
