@@ -43,4 +43,4 @@ def implied_model(checkpoint: Checkpoint, options: LoadOptions, dtype: str, job:
     fit = built.pretrained_fit
     if fit is None or fit.unknown or fit.raises or fit.missing:
         return Implied(note=f"{_BY_THE_FILE} The file was not found to fit {CONFIG}; check it with --model auto.")
-    return Implied(built, f"The model is that of {CONFIG}, so that from_pretrained takes the device_map.")
+    return Implied(built, f"The model is that of {CONFIG}, as with --model auto.")
