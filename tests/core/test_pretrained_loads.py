@@ -145,3 +145,13 @@ def test_it_follows_a_plan_over_two_gpus_and_the_host(cuda, tmp_path):
         assert run.devices[gpu].peak_reserved_bytes == predicted.devices[gpu].peak_reserved_bytes
         sent = predicted.devices[gpu].host_to_device_bytes
         assert run.devices[gpu].host_to_device_bytes == pytest.approx(sent, rel=0.01)
+
+
+@pytest.mark.gpu
+def test_a_tensor_that_accelerate_moves_is_no_fault_of_the_run(emulated, monkeypatch, tmp_path):
+    # accelerate takes its main GPU from a set, which this seed starts with cuda:1. final_logits_bias goes there.
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    folder = save_model(tmp_path, "BartForConditionalGeneration")
+    result = ckptscope.compare(folder, strategy="from-pretrained", device="cuda:0,cuda:1")
+    assert result.plan.device_map["final_logits_bias"] == "cuda:0"
+    assert result.recommended == "from-pretrained", result.verdict

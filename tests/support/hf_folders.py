@@ -23,6 +23,7 @@ _CONFIGS = {
     "Bert": _DECODER,
     "GPT2": {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16},
     "T5": {"vocab_size": 96, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2},
+    "Bart": {"vocab_size": 96, "d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "max_position_embeddings": 16},
     "ViT": {**_DECODER, "image_size": 8, "patch_size": 4},
 }
 OWN_CODE = """\

@@ -80,10 +80,14 @@ class PretrainedWatch:
         # accelerate keeps a block that was left on the host in a hook, and lends it to a GPU for each call.
         hooks = ((path, getattr(module, "_hf_hook", None)) for path, module in model.named_modules())
         offloaded = tuple(f"{path}." for path, hook in hooks if getattr(hook, "offload", False))
+        misplaced = [name for name in result.misplaced if not name.startswith(offloaded)]
+        if hasattr(model, "_hf_hook"):
+            # It also moves the tensors that are in no submodule, to whichever of the GPUs it picks.
+            misplaced = [name for name in misplaced if "." in name]
         return replace(
             result,
             fingerprint=result.fingerprint if self._is_comparable(model, stand_in) else "",
             left_on_meta=tuple(name for name in result.left_on_meta if not name.startswith(offloaded)),
-            misplaced=tuple(name for name in result.misplaced if not name.startswith(offloaded)),
+            misplaced=tuple(misplaced),
             not_in_file=self._missing,
         )
