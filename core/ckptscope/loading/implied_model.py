@@ -38,9 +38,10 @@ def implied_model(checkpoint: Checkpoint, options: LoadOptions, dtype: str, job:
     except (Cancelled, OutOfResource):
         raise
     except CkptscopeError as error:
-        cure = " Give --model auto with it." if error.code == "remote-code" else ""
+        cure = " Then give it the config's model (--model auto)." if error.code == "remote-code" else ""
         return Implied(note=f"{_BY_THE_FILE} {error}{cure}")
     fit = built.pretrained_fit
     if fit is None or fit.unknown or fit.raises or fit.missing:
-        return Implied(note=f"{_BY_THE_FILE} The file was not found to fit {CONFIG}; check it with --model auto.")
-    return Implied(built, f"The model is that of {CONFIG}, as with --model auto.")
+        why = f"The file was not found to fit {CONFIG}; check it against the config's model (--model auto)."
+        return Implied(note=f"{_BY_THE_FILE} {why}")
+    return Implied(built, f"The model is that of {CONFIG}.")
