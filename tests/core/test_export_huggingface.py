@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import ckptscope
 from ckptscope.errors import CkptscopeError
-from support import files
+from support import files, servers
 from support.hf_folders import edit_config, save_model
 from support.training_folders import contents, trainer_folder
 
@@ -199,3 +199,25 @@ def test_a_quantized_model_loads_as_it_is_and_decoded(tmp_path, out):
     expected = logits(model.dequantize(torch.float32))
     assert torch.equal(logits(loaded(out, device_map="cpu").dequantize(torch.float32)), expected)
     assert torch.equal(logits(loaded(tmp_path / "decoded")), expected)
+
+
+@pytest.mark.parametrize("absent", [404, 403])
+def test_the_config_and_tokenizer_come_from_beside_a_url(tmp_path, out, absent):
+    source = save_model(tmp_path / "source", shard_size="30KB")
+    (source / "tokenizer.json").write_text("{ }")
+    with servers.http_server(source) as server:
+        server.absent = absent
+        export(f"{server.url}/model.safetensors.index.json", out)
+    assert set(contents(out)) == {"config.json", "generation_config.json", "tokenizer.json", "model.safetensors"}
+    assert torch.equal(logits(loaded(out)), logits(loaded(source)))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_a_broken_link_is_a_warning_and_a_stray_adapter_stays_behind(tmp_path, out):
+    source = trainer_folder(tmp_path / "source")
+    (source / "tokenizer.json").symlink_to("nowhere")
+    (source / "adapter_config.json").write_text("{}")
+    result = export(source, out)
+    assert set(contents(out)) == {"config.json", "model.safetensors"}
+    assert [remark.keys for remark in result.left_out if remark.is_warning] == [("tokenizer.json",)]
+    assert "adapter_config.json" in left_out(result)

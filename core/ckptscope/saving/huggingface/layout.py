@@ -32,6 +32,7 @@ from ckptscope.storage.sources import ByteSource, MemorySource
 _TIED = Reason("Left out, being tied to a tensor that is saved; from_pretrained ties it again", is_asked=True)
 _NOT_CARRIED = Reason("Not copied, being training state, other weights or a subfolder", is_asked=True)
 _OF_QUANTIZATION = Reason("Not copied, since the weights are no longer quantized", is_asked=True)
+_LOST = Reason("Not copied, being a broken link, a nested folder or too large for a tokenizer")
 _NO_CONFIG = f"No model's {CONFIG} lies beside the source; save yours into the folder, as from_pretrained needs it"
 # PEFT and diffusers read no shards of an adapter.
 _NEVER_SHARDED = ("adapter_model", "pytorch_lora_weights")
@@ -104,6 +105,8 @@ class FolderLayout:
                 continue
             self._files[posixpath.join(place, name)] = source
             self._ledger.changes.add("Carried over", posixpath.join(place, name))
+        for name in origin.lost:
+            self._ledger.leave_out(_LOST, posixpath.join(place, name))
         for name in origin.others:
             self._ledger.leave_out(_NOT_CARRIED, posixpath.join(place, name))
 

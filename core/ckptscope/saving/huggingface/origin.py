@@ -36,10 +36,14 @@ _LARGEST_FILE = 256 << 20
 
 
 class Origin(NamedTuple):
-    """`files` are to be carried over, by their paths in the folder, and `others` are not. `stem` names the weights."""
+    """`files` are to be carried over, by their paths in the folder, and `others` are not.
+
+    `lost` may belong with the model, but cannot be carried. `stem` starts the names of the weights' files.
+    """
 
     files: dict[str, ByteSource]
     others: list[str]
+    lost: list[str]
     config: Config | None
     stem: str
 
@@ -100,20 +104,30 @@ class Origins:
         listing = sources.list_folder(folder)
         names = list(_USUAL_FILES) if listing is None else listing
         config = self._config(folder, names)
+        stem = _stem(config, listing or [], self._weights)
+        is_adapter = stem == "adapter_model"
         if is_whole:
             wanted = list(filter(_belongs, names))
             for subfolder in filter(_MODEL_SUBFOLDERS.fullmatch, names):
                 wanted += [f"{subfolder}/{name}" for name in sources.list_folder(sources.join(folder, subfolder)) or ()]
-        elif ADAPTER_CONFIG in (listing or ()) or (config and config.describes_a_model):
+        elif is_adapter or (config and config.describes_a_model):
             wanted = [name for name in names if _is_usual(name, config)]
         else:
             wanted, config = [], None
-        opened = {name: self._open(folder, name) for name in wanted}
-        files = {name: file for name, file in opened.items() if file and ("/" in name or file.size < _LARGEST_FILE)}
-        taken = {path.partition("/")[0] for path in files}
+        if not is_adapter:
+            # from_pretrained would look for the adapter's weights, which stay behind.
+            wanted = [name for name in wanted if name != ADAPTER_CONFIG]
+        files, lost = {}, []
+        for name in wanted:
+            source = self._open(folder, name)
+            if source and ("/" in name or source.size < _LARGEST_FILE):
+                files[name] = source
+            elif listing and ("/" in name or sources.list_folder(sources.join(folder, name)) is None):
+                lost.append(name)
+        named = {path.partition("/")[0] for path in (*files, *lost)}
         others = [
             name
             for name in (listing or () if is_whole else ())
-            if name not in taken and os.path.normpath(sources.redact(sources.join(folder, name))) not in self._own
+            if name not in named and os.path.normpath(sources.redact(sources.join(folder, name))) not in self._own
         ]
-        return Origin(files, others, config, _stem(config, list(files), self._weights))
+        return Origin(files, others, lost, config, stem)
