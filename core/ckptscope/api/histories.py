@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ckptscope.api.opening import OnProgress, Path, new_job
 from ckptscope.base.errors import UsageError
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
+from ckptscope.model.repairs import Repairs
 from ckptscope.runs.cache import Cache
-from ckptscope.runs.candidates import run_folder
+from ckptscope.runs.candidates import find_candidates, run_folder
 from ckptscope.runs.reading import no_checkpoints, read_run
-from ckptscope.runs.results import History
+from ckptscope.runs.results import Copy, History
 
 
 def run_history(folder: Path, cache: Cache, job: Job, *, values: bool = True, with_updates: bool = False) -> History:
     """A folder with no checkpoint yet gives an empty history, for whoever follows a run from its start."""
     return read_run(run_folder(folder), cache, job, values=values, with_updates=with_updates)
+
+
+def run_copies(
+    folder: Path, names: Sequence[str], target: str, repairs: Repairs, job: Job, *, is_export: bool, force: bool
+) -> tuple[Copy, ...]:
+    """Remaps or exports some of a run's checkpoints into the folder `target`, and reports on each."""
+    from ckptscope.runs.copies import Copier
+
+    root = run_folder(folder)
+    copier = Copier(root, target, [each.path for each in find_candidates(root, job)], job, force=force)
+    return copier.export(names, repairs) if is_export else copier.remap(names, repairs.to or "cpu")
 
 
 @guarded()

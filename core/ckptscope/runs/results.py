@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ckptscope.base.errors import Severity
+from ckptscope.base.errors import Failure, Severity
+from ckptscope.saving.results import SaveResult
 
 # "writing" is a checkpoint that is incomplete but has only just changed, so that it is not judged yet.
 State = Literal["whole", "damaged", "writing"]
@@ -108,3 +109,13 @@ class History:
     values_read: bool = False
     unread: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How saving one of several checkpoints went. It has either a `result` or an `error`."""
+
+    name: str
+    destination: str
+    result: SaveResult | None = None
+    error: Failure | None = None
