@@ -30,7 +30,7 @@ def main(locations: Sequence[str], python: str | None) -> int:
     service = ProcessService(launched)
     # The first file is read meanwhile too, unless it may be a saved comparison or a script.
     if locations and not locations[0].lower().endswith((".json", ".py")):
-        service.send_ahead(Open(locations[0]))
+        service.send_ahead(Open(locations[0], unless_run=True))
 
     from ckptscope_gui.application import Application
     from ckptscope_gui.window import MainWindow

@@ -20,6 +20,7 @@ from ckptscope_gui.habits import PageName
 from ckptscope_gui.memory import commands as memory
 from ckptscope_gui.overview.colouring import COLOURINGS, Colouring
 from ckptscope_gui.pages import PAGES
+from ckptscope_gui.run.commands import RUN
 from ckptscope_gui.theme import MODES, Mode
 from ckptscope_gui.tree.model import COLUMNS, SHARD
 from ckptscope_gui.wording import remap_words
@@ -35,7 +36,25 @@ def _has_file(desk: Desk) -> bool:
 
 
 def _has_several_files(desk: Desk) -> bool:
-    return len(desk.workspaces) > 1
+    return len(desk.files.documents) > 1
+
+
+def _reload(desk: Desk) -> None:
+    if desk.run_page:
+        desk.run_page.run.resume()
+    else:
+        desk.workspace.document.ask_to_reload()
+
+
+def _filter(desk: Desk) -> None:
+    if desk.run_page:
+        desk.run_page.grid.filter.setFocus()
+    else:
+        desk.workspace.focus_filter()
+
+
+def _has_tab(desk: Desk) -> bool:
+    return bool(desk.current or desk.run_page)
 
 
 def _when(condition: Callable[[Workspace], object]) -> Callable[[Desk], bool]:
@@ -133,7 +152,7 @@ _FILE = _Menu(
             enabled=lambda desk: bool(desk.recent()),
         ),
         _Command("sample", "&Try a Sample", Desk.open_sample),
-        _Command("reload", "Re&load", lambda desk: desk.workspace.document.ask_to_reload(), "F5", enabled=_has_file),
+        _Command("reload", "Re&load", _reload, "F5", enabled=_has_tab),
         SEPARATOR,
         _Command("connect_host", "Connect to &Host…", handlers.connect_host, "Ctrl+K", icon="server"),
         _Command(
@@ -211,7 +230,7 @@ _EDIT = _Menu(
         memory.COPY_CODE,
         memory.COPY_BEST_CODE,
         memory.COPY_DEVICE_MAP,
-        _Command("filter", "&Filter", lambda desk: desk.workspace.focus_filter(), "Ctrl+F", enabled=_has_file),
+        _Command("filter", "&Filter", _filter, "Ctrl+F", enabled=_has_tab),
         _Command("cancel", "Cancel the &Job", Desk.cancel_job, "Esc", enabled=lambda desk: desk.progress() is not None),
         SEPARATOR,
         _Command("settings", "&Settings…", handlers.edit_settings, "Ctrl+,"),
@@ -409,4 +428,4 @@ _HELP = _Menu(
     ],
 )
 
-MENUS = (_FILE, _EDIT, _VIEW, _LOAD, _CHECK, _HELP)
+MENUS = (_FILE, _EDIT, _VIEW, _LOAD, _CHECK, RUN, _HELP)

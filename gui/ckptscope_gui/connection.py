@@ -65,17 +65,23 @@ class Connection(Caller):
         *,
         slot: str = "open",
         on_error: OnError | None = None,
+        is_recent: bool = True,
+        unless_run: bool = False,
     ) -> None:
-        """Opens a file as one of `owner`'s jobs. `on_opened` must see that it is released."""
+        """Opens a file as one of `owner`'s jobs. `on_opened` must see that it is released.
+
+        `is_recent` puts it among the recent files.
+        """
 
         def opened(file: Opened) -> None:
-            if not self.host:
+            if is_recent and not self.host:
                 self.settings.remember(file.reopen)
             on_opened(file)
 
         label = f"Opening {sources.base_name(location)}"
         release = functools.partial(self.release, owner.service)
-        owner.ask(slot, requests.Open(location), opened, label=label, on_error=on_error, on_dropped=release)
+        request = requests.Open(location, unless_run)
+        owner.ask(slot, request, opened, label=label, on_error=on_error, on_dropped=release)
 
     def release(self, service: Service, file: Opened) -> None:
         """Closes a file in the service that opened it, unless that service has ended."""

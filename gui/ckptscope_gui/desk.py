@@ -20,7 +20,7 @@ from ckptscope_gui.banner import Banner
 from ckptscope_gui.change_watch import ChangeWatch
 from ckptscope_gui.connection import Connection
 from ckptscope_gui.document import Document
-from ckptscope_gui.file_tabs import FileTabs
+from ckptscope_gui.file_tabs import FileTabs, Tabbed
 from ckptscope_gui.jobs import Jobs
 from ckptscope_gui.opening import Opening
 from ckptscope_gui.start_page import StartPage
@@ -31,6 +31,9 @@ from ckptscope_gui.workspace import Workspace
 
 if TYPE_CHECKING:
     from ckptscope_gui.memory.tab import MemoryTab
+    from ckptscope_gui.run.page import RunPage
+    from ckptscope_gui.run.shelf import Shelf
+    from ckptscope_gui.run.visit import Visit
 
 
 class Desk(QWidget):
@@ -42,6 +45,9 @@ class Desk(QWidget):
         super().__init__()
         self.connection, self.theme, self._actions = connection, theme, actions
         self.workspaces: dict[Document, Workspace] = {}
+        # What each tab shows: a document's workspace, or a run's page.
+        self._tabbed: dict[Tabbed, QWidget] = {}
+        self._runs: Shelf | None = None
         self._watch = ChangeWatch(self.workspaces, self)
         # The job slots of the files that are on their way.
         self._openings: list[str] = []
@@ -81,6 +87,26 @@ class Desk(QWidget):
             return space.memory if space.tabs.is_built("Memory") else None
         return self._lone_memory
 
+    @property
+    def runs(self) -> Shelf:
+        """The open runs. Made on first use, so that it does not delay a plain file."""
+        if self._runs is None:
+            from ckptscope_gui.run.shelf import Shelf
+
+            self._runs = Shelf(self, self._actions)
+        return self._runs
+
+    @property
+    def run_page(self) -> RunPage | None:
+        """The page in front, if that is a run's."""
+        pages = self._runs.pages.values() if self._runs else ()
+        return next((page for page in pages if page is self._pages.currentWidget()), None)
+
+    @property
+    def visit(self) -> Visit | None:
+        """The place in its run of the file in front, if it was opened from one."""
+        return self._runs.visits.get(self.current) if self._runs and self.current else None
+
     @functools.cached_property
     def start_page(self) -> StartPage:
         self._pages.addWidget(page := StartPage(self._actions, self.open_location))
@@ -88,6 +114,8 @@ class Desk(QWidget):
 
     def folder(self) -> str:
         """Where a file dialog starts."""
+        if self.run_page:
+            return self.run_page.run.path
         return self.current.document.file.folder if self.current else ""
 
     def recent(self) -> list[str]:
@@ -120,8 +148,7 @@ class Desk(QWidget):
         document.failed.connect(lambda error: self._show_failure(document, error))
         document.reloaded.connect(self.message.hide)
         document.closed.connect(lambda: self._remove(document))
-        self._pages.addWidget(space)
-        self.files.add(document)
+        self.add_page(document, space)
         if forward:
             self.bring_forward(document)
         if (lone := self._lone_memory) and any(e.script and not e.group.is_saved for e in lone.board.entries):
@@ -131,17 +158,38 @@ class Desk(QWidget):
         self.changed.emit()
         return space
 
+    def add_page(self, owner: Tabbed, page: QWidget) -> None:
+        self._tabbed[owner] = page
+        self._pages.addWidget(page)
+        self.files.add(owner)
+
+    def remove_page(self, owner: Tabbed, page: QWidget, controls: QWidget) -> None:
+        del self._tabbed[owner]
+        self.files.remove(owner)
+        if not self._tabbed:
+            self._show_start_page()
+        self._pages.removeWidget(page)
+        controls.deleteLater()
+        page.deleteLater()
+        self.changed.emit()
+
+    def show_tab(self, owner: Tabbed) -> None:
+        self.files.select(owner)
+        # Its tab may have been the current one already, behind a saved comparison.
+        self._show_workspace(owner)
+
     def bring_forward(self, document: Document) -> None:
-        self.files.select(document)
+        self.show_tab(document)
         self.workspaces[document].tree.view.setFocus()
 
-    def _show_workspace(self, document: Document) -> None:
+    def _show_workspace(self, document: Tabbed) -> None:
         if (left := self.current) and left.document is not document:
             left.document.went_behind.emit()
-        self._pages.setCurrentWidget(self.workspaces[document])
+        self._pages.setCurrentWidget(self._tabbed[document])
 
     def _on_page_changed(self) -> None:
-        self.top_row.show_controls(self.current.controls if self.current else None)
+        page = self.current or self.run_page
+        self.top_row.show_controls(page.controls if page else None)
         self._watch.front = self.current.document if self.current else None
         self.changed.emit()
 
@@ -150,19 +198,15 @@ class Desk(QWidget):
         if space is self.current:
             space.remember_layout()
             self.message.hide()
-        self.files.remove(document)
-        if not self.workspaces:
-            self._show_start_page()
-        self._pages.removeWidget(space)
-        space.controls.deleteLater()
-        space.deleteLater()
-        self.changed.emit()
+        self.remove_page(document, space, space.controls)
 
     def close_current(self) -> None:
         """Closes the file or the saved comparison in front. With no file open, gives up on those that are opening."""
         self.message.hide()
         if self.current:
             self.current.document.ask_to_close()
+        elif self.run_page:
+            self.run_page.run.close()
         else:
             for slot in self._running_openings():
                 self.connection.jobs.abandon(slot)
@@ -220,8 +264,10 @@ class Desk(QWidget):
             self.changed.emit()
 
     def _show_start_page(self) -> None:
+        """Or the run that a saved comparison was hiding."""
         self.start_page.refresh(self.recent(), self.connection.host)
-        self._pages.setCurrentWidget(self.start_page)
+        owner = self.files.documents[self.files.bar.currentIndex()] if self._tabbed else None
+        self._pages.setCurrentWidget(self._tabbed[owner] if owner else self.start_page)
         self._drop_lone_memory()
 
     def _fill_blank(self) -> None:
@@ -249,6 +295,8 @@ class Desk(QWidget):
     def _jobs_in_view(self) -> list[Jobs]:
         if self.current:
             return [self.connection.jobs, self.current.document.jobs]
+        if self.run_page:
+            return [self.connection.jobs, self.run_page.run.jobs]
         return [self.connection.jobs]
 
     def progress(self) -> Progress | None:

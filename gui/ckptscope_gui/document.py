@@ -53,6 +53,20 @@ class Document(Caller):
         connection.closing.connect(self._stop_jobs)
         self.check()
 
+    @property
+    def name(self) -> str:
+        return self.file.summary.name
+
+    @property
+    def path(self) -> str:
+        return self.file.summary.location
+
+    def mark(self) -> tuple[str, str]:
+        """The name of its tab's icon while it is idle, and the same in words."""
+        if self.disk != "unchanged":
+            return "warning", f"{self.disk.title()} on disk"
+        return ("edited", "Has unsaved edits") if self.edits.are_unsaved else ("file", "")
+
     def _try_edits(self) -> None:
         """An edit shows at once, and is taken back if the service finds that it cannot be saved."""
         tried = self.edits.for_request()
@@ -81,13 +95,13 @@ class Document(Caller):
         if self.may_lose_edits("Close"):
             self.close()
 
-    def reload(self, then: Callable[[], object] | None = None) -> None:
-        """Reads the file again. If that fails, the document stays as it was."""
+    def reload(self, then: Callable[[], object] | None = None, location: str = "") -> None:
+        """Reads the file again, or in its place the one at `location`. If that fails, the document stays as it was."""
 
         def opened(file: requests.Opened) -> None:
             self.jobs.abandon_all(but=PLOT_SLOTS)
             self.connection.release(self.service, self.file)
-            self.file = file
+            self.file, self.location = file, location or self.location
             self.edits.clear()
             # Trust was given to what the file held before.
             self.options = replace(self.options, trust=False)
@@ -98,7 +112,7 @@ class Document(Caller):
             if then:
                 then()
 
-        self.connection.open_file(self, self.location, opened)
+        self.connection.open_file(self, location or self.location, opened, is_recent=not location)
 
     def is_at(self, location: str) -> bool:
         """Whether `location` names this file, perhaps in another spelling or through a link."""

@@ -1,10 +1,11 @@
-"""A tab for each open file, which also says whether the file is busy, edited or changed on disk."""
+"""A tab for each open file or run, which also says whether the file is busy, edited or changed on disk."""
 
 from __future__ import annotations
 
 import functools
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from PySide6.QtCore import QSize, Qt, Signal
 from PySide6.QtGui import QIcon, QMouseEvent
@@ -16,14 +17,18 @@ from ckptscope_gui.document import Document
 from ckptscope_gui.theme import Theme
 from ckptscope_gui.widgets import STRETCH, named, plain_tip, row
 
+if TYPE_CHECKING:
+    from ckptscope_gui.run.followed import FollowedRun
+
+Tabbed: TypeAlias = "Document | FollowedRun"
 _WIDEST_TAB = 260
 _NARROWEST_TAB = 130
 
 
-def distinct_names(documents: Sequence[Document]) -> list[str]:
+def distinct_names(documents: Sequence[Tabbed]) -> list[str]:
     """Each file's name. Where two are the same, the nearest folders that tell them apart come first."""
-    names = [document.file.summary.name for document in documents]
-    folders = [re.split(r"[/\\]", document.file.summary.location.rstrip("/\\"))[-2::-1] for document in documents]
+    names = [document.name for document in documents]
+    folders = [re.split(r"[/\\]", document.path.rstrip("/\\"))[-2::-1] for document in documents]
     titles = []
     for at, name in enumerate(names):
         rivals = [folders[other] for other in range(len(names)) if other != at and names[other] == name]
@@ -63,8 +68,8 @@ class FileTabs(QWidget):
     def __init__(self, actions: Actions, theme: Theme) -> None:
         super().__init__()
         self._actions, self._theme = actions, theme
-        self.documents: list[Document] = []
-        self._marks: dict[Document, str] = {}
+        self.documents: list[Tabbed] = []
+        self._marks: dict[Tabbed, str] = {}
         self.bar = named(_Bar(), "Open files")
         self.bar.setObjectName("files")
         self.bar.setMovable(True)
@@ -87,29 +92,31 @@ class FileTabs(QWidget):
         self._row.insertWidget(1, made := self._actions.tool_button("open", "Open another file"))
         return made
 
-    def add(self, document: Document) -> None:
+    def add(self, document: Tabbed) -> None:
         self.open_button.show()
         self.documents.append(document)
         # Without a parent, older PySide deletes it when this returns, although the bar still uses it.
-        close = named(QToolButton(self.bar, autoRaise=True), f"Close {printable(document.file.summary.name)}")
+        close = QToolButton(self.bar, autoRaise=True)
         close.setFixedSize(18, 18)
         close.setIconSize(QSize(12, 12))
         close.setIcon(self._theme.icon("close", self._theme.colors.muted))
         close.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         close.clicked.connect(document.ask_to_close)
         self.bar.setTabButton(self.bar.addTab(""), QTabBar.ButtonPosition.RightSide, close)
-        document.disk_changed.connect(self.show_states)
-        document.edits.changed.connect(self.show_states)
+        if isinstance(document, Document):
+            document.disk_changed.connect(self.show_states)
+            document.edits.changed.connect(self.show_states)
+            document.reloaded.connect(self._name_tabs)
         self._name_tabs()
 
-    def remove(self, document: Document) -> None:
+    def remove(self, document: Tabbed) -> None:
         at = self.documents.index(document)
         del self.documents[at]
         self._marks.pop(document, None)
         self.bar.removeTab(at)
         self._name_tabs()
 
-    def select(self, document: Document) -> None:
+    def select(self, document: Tabbed) -> None:
         self.bar.setCurrentIndex(self.documents.index(document))
 
     def step(self, by: int) -> None:
@@ -119,7 +126,7 @@ class FileTabs(QWidget):
     def show_states(self) -> None:
         for at, document in enumerate(self.documents):
             mark, state = _state_of(document)
-            self.bar.setTabToolTip(at, plain_tip(f"{printable(document.file.summary.location)}\n{state}".strip()))
+            self.bar.setTabToolTip(at, plain_tip(f"{printable(document.path)}\n{state}".strip()))
             self.bar.setAccessibleTabName(at, f"{self.bar.tabText(at)} {state}".strip())
             if self._marks.get(document) != mark:
                 self._marks[document] = mark
@@ -135,6 +142,8 @@ class FileTabs(QWidget):
     def _name_tabs(self) -> None:
         for at, name in enumerate(distinct_names(self.documents)):
             self.bar.setTabText(at, printable(name).replace("&", "&&"))
+            if close := self.bar.tabButton(at, QTabBar.ButtonPosition.RightSide):
+                named(close, f"Close {printable(self.documents[at].name)}")
         self.show_states()
 
     def _on_current_changed(self, at: int) -> None:
@@ -149,12 +158,8 @@ class FileTabs(QWidget):
         self.show_states()
 
 
-def _state_of(document: Document) -> tuple[str, str]:
+def _state_of(document: Tabbed) -> tuple[str, str]:
     """The name of a tab's icon, and the same in words."""
     if progress := document.runner.progress([document.jobs]):
         return "busy", f"{progress.label}…"
-    if document.disk != "unchanged":
-        return "warning", f"{document.disk.title()} on disk"
-    if document.edits.are_unsaved:
-        return "edited", "Has unsaved edits"
-    return "file", ""
+    return document.mark()

@@ -35,7 +35,7 @@ def open_file(desk: Desk) -> None:
 def open_folder(desk: Desk) -> None:
     from ckptscope_gui.dialogs.files import choose_existing
 
-    choose_existing(desk, desk.connection, "Open a Folder of Shards", desk.folder(), desk.open_location, kinds="")
+    choose_existing(desk, desk.connection, "Open a Folder", desk.folder(), desk.open_location, kinds="")
 
 
 def open_url(desk: Desk) -> None:

@@ -70,12 +70,15 @@ class Opening:
         def failed(error: CkptscopeError) -> None:
             if isinstance(error, Cancelled):
                 self._offer_the_rest()
+            elif error.code == "is-a-run":
+                forward, self._has_shown_one = not self._has_shown_one, True
+                self._desk.runs.open(location, slot=self.slot, forward=forward, then=self.advance, on_error=failed)
             else:
                 self._failures.append((location, error))
                 self._show_failures()
                 self.advance()
 
-        self._connection.open_file(self._connection, location, opened, slot=self.slot, on_error=failed)
+        self._connection.open_file(self._connection, location, opened, slot=self.slot, on_error=failed, unless_run=True)
 
     def _tab_of(self, location: str, file: requests.Opened | None = None) -> Document | None:
         """With `file`, also finds one that was opened by another name, as a folder is by its index or a shard."""

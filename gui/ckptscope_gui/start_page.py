@@ -27,7 +27,7 @@ class StartPage(QWidget):
         self._title = Text()
         self._title.setFont(scaled_font(self, 1.7))
         hint = Text(
-            "A .pth, .pt, .ckpt or .safetensors file, a folder of shards, or the .py that loads one.\n"
+            "A .pth, .pt, .ckpt or .safetensors file, a folder of shards, a whole run, or the .py that loads one.\n"
             "Opening never changes it, and never runs its code.",
             muted=True,
         )

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from PySide6.QtCore import QEvent, QSize
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from ckptscope_gui.controls import Controls
+
+if TYPE_CHECKING:
+    from ckptscope_gui.run.page import RunControls
 
 _GAP = 12
 _LINE_GAP = 4
@@ -20,11 +25,11 @@ class TopRow(QWidget):
     def __init__(self, tabs: QWidget) -> None:
         super().__init__()
         self._tabs = tabs
-        self._controls: Controls | None = None
+        self._controls: Controls | RunControls | None = None
         tabs.setParent(self)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
 
-    def show_controls(self, controls: Controls | None) -> None:
+    def show_controls(self, controls: Controls | RunControls | None) -> None:
         if self._controls and self._controls is not controls:
             self._controls.hide()
         self._controls = controls

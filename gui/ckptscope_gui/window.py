@@ -71,10 +71,12 @@ class MainWindow(QMainWindow):
 
     def _follow_desk(self) -> None:
         space, host = self.desk.current, self.connection.host
-        name = space.document.file.summary.name if space else ""
+        name, summary = (space.document.name, str(space.document.file.summary)) if space else ("", "")
+        if page := self.desk.run_page:
+            name, summary = page.run.name, page.run.summary
         title = " – ".join(filter(None, (name, host, "ckptscope")))
         self.setWindowTitle(printable(title).replace("[*]", "[*][*]"))
-        self.status.show_state(str(space.document.file.summary) if space else "", host, self.desk.progress())
+        self.status.show_state(summary, host, self.desk.progress())
         self.commands.refresh()
 
     def show_unexpected(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

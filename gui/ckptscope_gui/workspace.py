@@ -67,8 +67,9 @@ class Workspace(QWidget):
         self.tabs.setCornerWidget(self.tree_button, Qt.Corner.TopLeftCorner)
         # From the outside in, since a widget is styled again whenever one above it gets a new parent.
         self.splitter = TreeSplitter(document.connection.settings)
-        self.setLayout(layout := column(self.change_banner, self.verdict, self.splitter, grow=self.splitter))
-        layout.setSpacing(4)
+        self._column = column(self.change_banner, self.verdict, self.splitter, grow=self.splitter)
+        self._column.setSpacing(4)
+        self.setLayout(self._column)
         self.splitter.hold(self.tree, self.tabs)
         self.splitter.give_way(self.tabs.current in _WIDE_PAGES)
         self._link_panes()
@@ -147,6 +148,18 @@ class Workspace(QWidget):
 
     def show_page(self, name: PageName) -> None:
         self.tabs.turn_to(name)
+
+    def put_on_top(self, line: QWidget) -> None:
+        self._column.insertWidget(0, line)
+
+    def show_tensor(self, key: str) -> None:
+        self.show_page("Tensor")
+        self.tree.reveal((key,))
+
+    def show_diff(self, other: str, key: str = "") -> None:
+        """Diffs against the checkpoint at `other`, and goes to `key` there."""
+        self.show_page("Diff")
+        self.diff.compare_with(other, key=key)
 
     def focus_filter(self) -> None:
         self.splitter.show_tree()

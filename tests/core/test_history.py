@@ -224,6 +224,6 @@ def test_the_command_line(tmp_path):
     assert [each["step"] for each in found["checkpoints"]] == [50, 100, 200, 400, 1000]
     assert found["first_non_finite"] == {"checkpoint": "step_400.pt", "keys": ["model.2.weight"]}
     text = files.run("history", tmp_path, "--measure", "Change").stdout
-    assert "First NaN or Inf: step_400.pt (step 400), in model.2.weight." in text
+    assert "First NaN or Inf: step_400.pt, in model.2.weight." in text
     assert "The norm of model.2.weight grew" in text
     assert "ckptscope history" in ckptscope.check(tmp_path).verdict

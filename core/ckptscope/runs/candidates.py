@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ckptscope.base.errors import CkptscopeError, UsageError, raise_if_exhausted, reason
 from ckptscope.base.jobs import Job
 from ckptscope.base.text import natural_key
+from ckptscope.model.checkpoint import SUFFIXES
 from ckptscope.storage import sources
 
 # As in logs/lightning_logs/version_0/checkpoints.
@@ -180,3 +181,22 @@ def folder_state(folder: str, job: Job) -> str:
     stamps = [(candidate, stamp_of([candidate.path])) for candidate in find_candidates(folder, job)]
     facts = [(candidate, stamp.digest, stamp.is_recent) for candidate, stamp in stamps]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def holds_several_saves(location: str) -> bool:
+    """Whether a folder is plainly a run, even if it would also open as the final model that lies beside its saves."""
+    folder = sources.normalise(location)
+    if sources.is_url(folder) or not os.path.isdir(folder):
+        return False
+    return sum(bool(_ONE_SAVE.search(entry.name)) and os.path.isdir(entry) for entry in _entries(folder)) > 1
+
+
+def may_be_a_run(location: str, job: Job) -> bool:
+    """For a folder that does not open as a checkpoint. One file alone in it must be named like a save."""
+    folder = sources.normalise(location)
+    if sources.is_url(folder) or not os.path.isdir(folder):
+        return False
+    if _is_one_checkpoint(os.path.basename(folder), _entries(folder)):
+        return False
+    found = [each for each in find_candidates(folder, job) if each.is_folder or each.name.endswith(SUFFIXES)]
+    return len(found) > 1 or any(_ONE_SAVE.search(each.name) for each in found)

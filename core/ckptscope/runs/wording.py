@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 
 from ckptscope.base.text import counted, listed
 from ckptscope.runs.results import History, Layer, Number, RunCheckpoint
 
 
-def number_text(value: Number | None) -> str:
+def number_text(value: Number | None, digits: int = 4) -> str:
     if value is None:
         return "–"
     if isinstance(value, int):
         return f"{value:,}"
     if not math.isfinite(value):
         return str(value).replace("nan", "NaN").replace("inf", "Inf")
-    return f"{value:.4g}"
+    return f"{value:,.0f}" if 10**digits - 1 < abs(value) < 1e5 else f"{value:.{digits}g}"
 
 
 def change_text(change: float | None) -> str:
@@ -35,10 +36,20 @@ def non_finite_text(layer: Layer, at: int) -> str:
     return ", ".join(f"{count:,} {word}" for count, word in counts if count)
 
 
-def verdict_text(checkpoint: RunCheckpoint) -> str:
+def alarm_counts(history: History) -> list[int]:
+    """For each checkpoint, how many of its tensors are known to hold NaN or Inf."""
+    suspects = [layer for layer in history.layers if any(layer.nans) or any(layer.infinities)]
+    return [sum(layer.is_alarming(at) for layer in suspects) for at in range(len(history.checkpoints))]
+
+
+def verdict_text(checkpoint: RunCheckpoint, alarms: int = 0) -> str:
+    """A checkpoint that loads but has `alarms` is not called OK."""
+    parts = [f"NaN or Inf in {counted(alarms, 'tensor')}"] if alarms else []
+    if not alarms or checkpoint.severity != "note":
+        parts.append(checkpoint.verdict)
     if checkpoint.needs and checkpoint.state == "whole":
-        return f"{checkpoint.verdict}; needs {listed(checkpoint.needs, 2)}"
-    return checkpoint.verdict
+        parts.append(f"needs {listed(checkpoint.needs, 2)}")
+    return "; ".join(parts)
 
 
 def scalar_columns(history: History, most: int) -> list[str]:
@@ -53,7 +64,8 @@ def scalar_columns(history: History, most: int) -> list[str]:
 
 def _at(history: History, name: str) -> str:
     checkpoint = next(each for each in history.checkpoints if each.name == name)
-    return name if checkpoint.step is None else f"{name} (step {checkpoint.step:,})"
+    is_in_name = str(checkpoint.step) in (number.lstrip("0") for number in re.findall(r"\d+", name))
+    return name if checkpoint.step is None or is_in_name else f"{name} (step {checkpoint.step:,})"
 
 
 def conclusion(history: History) -> list[str]:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from ckptscope.api.machines import Machines
 from ckptscope.api.opening import open_for
@@ -24,7 +24,7 @@ from ckptscope.model.contents.tree import Order, RowPath, Tree
 from ckptscope.model.contents.weights import find_parts, weights_name
 from ckptscope.model.pretrained import described_model
 from ckptscope.model.tensors import Tensor
-from ckptscope.service import requests
+from ckptscope.service import requests, run_requests
 from ckptscope.service.disk_watch import DiskWatch
 from ckptscope.service.open_files import OpenFile, OpenFiles, OtherFile
 from ckptscope.storage import sources
@@ -32,6 +32,9 @@ from ckptscope.storage.sources.descriptors import closed_with
 from ckptscope.values import scan
 from ckptscope.values.diff_rows import OpenedDiff
 from ckptscope.values.diff_tree import DiffTree
+
+if TYPE_CHECKING:
+    from ckptscope.runs.cache import Cache
 
 R = TypeVar("R")
 _FIRST_ROWS = 40
@@ -42,6 +45,18 @@ def _open_until(closer: contextlib.ExitStack, location: str, job: Job) -> Checkp
     """`closer` also gets the shards of an opening that fails or is cancelled midway."""
     with closed_with(closer):
         return closer.enter_context(open_for(location, job))
+
+
+def _open_unless_run(closer: contextlib.ExitStack, folder: str, job: Job) -> Checkpoint:
+    from ckptscope.runs.candidates import holds_several_saves, may_be_a_run
+
+    if not holds_several_saves(folder):
+        try:
+            return _open_until(closer, folder, job)
+        except CkptscopeError as error:
+            if error.code != "not-a-checkpoint" or not may_be_a_run(folder, job):
+                raise
+    raise CkptscopeError(f"{folder} holds a training run; open it as one.", "is-a-run")
 
 
 class LocalService:
@@ -86,8 +101,9 @@ class LocalService:
     @_answer.register
     def _open(self, request: requests.Open, job: Job) -> object:
         with contextlib.ExitStack() as closer:
+            may_be_run = request.unless_run and os.path.isdir(sources.normalise(request.location))
             with collector_paused():
-                checkpoint = _open_until(closer, request.location, job)
+                checkpoint = (_open_unless_run if may_be_run else _open_until)(closer, request.location, job)
                 files = checkpoint.with_companions(job)
                 watch = DiskWatch(checkpoint)
                 tree = Tree(checkpoint)
@@ -211,6 +227,39 @@ class LocalService:
             force=request.force,
             as_safetensors=request.as_safetensors,
             row_edits=request.row_edits,
+        )
+
+    @functools.cached_property
+    def _run_cache(self) -> Cache:
+        from ckptscope.runs.cache import Cache
+
+        return Cache()
+
+    @_answer.register
+    def _look_at_run(self, request: run_requests.LookAtRun, job: Job) -> object:
+        from ckptscope.runs.candidates import folder_state, run_folder
+
+        folder = run_folder(request.folder)
+        return run_requests.RunState(folder, folder_state(folder, job))
+
+    @_answer.register
+    def _read_run(self, request: run_requests.ReadRun, job: Job) -> object:
+        from ckptscope.api.histories import run_history
+
+        return run_history(request.folder, self._run_cache, job, with_updates=True)
+
+    @_answer.register
+    def _save_copies(self, request: run_requests.SaveCopies, job: Job) -> object:
+        from ckptscope.api.histories import run_copies
+
+        return run_copies(
+            request.folder,
+            request.names,
+            request.target,
+            request.repairs,
+            job,
+            is_export=request.is_export,
+            force=request.force,
         )
 
     @_answer.register

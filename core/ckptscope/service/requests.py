@@ -81,7 +81,10 @@ class StrategyInfo:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Open(Request[Opened]):
+    """With `unless_run`, a folder that holds a training run is refused with the code "is-a-run"."""
+
     location: str
+    unless_run: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

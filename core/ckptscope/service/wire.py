@@ -10,11 +10,13 @@ from ckptscope.base.jobs import Progress
 from ckptscope.loading.forecast import Forecast
 from ckptscope.loading.results import RunUpdate
 from ckptscope.loading.tracing.results import ScriptOutput
+from ckptscope.runs.results import History
+from ckptscope.service import run_requests  # noqa: F401  Its requests are found as subclasses.
 from ckptscope.service.requests import Request
 
 __all__ = ["line", "read_error", "read_event", "read_request", "tagged", "write_error"]
 
-_EVENTS: list[type[object]] = [Progress, RunUpdate, Forecast, ScriptOutput]
+_EVENTS: list[type[object]] = [Progress, RunUpdate, Forecast, ScriptOutput, History]
 
 
 def line(**fields: object) -> bytes:

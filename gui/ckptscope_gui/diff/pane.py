@@ -98,6 +98,17 @@ class DiffPane(QWidget):
     def current_row(self) -> DiffRow | None:
         return self.model.row_at(self.view.currentIndex())
 
+    def current_key(self) -> str:
+        """That of the selected tensor, if one is."""
+        return found.key if (found := self.current_row()) and not found.children else ""
+
+    def reveal(self, key: str) -> None:
+        """Filters for a key, whether or not it has changed, and selects it."""
+        self.filter.setText(key)
+        self._typing.stop()
+        self.with_same.setChecked(True)
+        self._refresh(key)
+
     def sort_by(self, section: int) -> None:
         """Figures start with the largest. Again turns the order round, and a third time restores the file's."""
         starts_descending = section >= RELATIVE
@@ -112,7 +123,7 @@ class DiffPane(QWidget):
         self.view.header().setSortIndicator(section, direction)
         self._refresh()
 
-    def _refresh(self) -> None:
+    def _refresh(self, key: str = "") -> None:
         if self._source is None:
             return
         order = DiffOrder(
@@ -124,10 +135,12 @@ class DiffPane(QWidget):
         # Other rows call for other groups to be open.
         keeps_rows = self.model.rowCount() > 0 and order.filter == self._order.filter
         work = functools.partial(self._source.view, order, tuple(self._expanded) if keeps_rows else None)
-        self._jobs.start("diff rows", work, lambda view: self._show(order, view))
+        self._jobs.start("diff rows", work, lambda view: self._show(order, view, key))
 
-    def _show(self, order: DiffOrder, view: DiffView) -> None:
-        selected, self._order = self.current_row(), order
+    def _show(self, order: DiffOrder, view: DiffView, key: str) -> None:
+        """Selects `key`, or else the row that was selected."""
+        wanted = (found for page in view.pages for found in page.rows if key and found.key == key)
+        selected, self._order = next(wanted, self.current_row()), order
         self._expanded.clear()
         # Quietly, so that the values of a row that stays selected are not read again.
         with QSignalBlocker(self):

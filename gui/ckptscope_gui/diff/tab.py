@@ -61,18 +61,23 @@ class DiffTab(QStackedWidget):
     def suggested_renames(self) -> tuple[str, ...]:
         return self._source.opened.suggested_renames if self._source else ()
 
+    @property
+    def other(self) -> str:
+        """The location of B, while a diff is shown."""
+        return self._location if self._source else ""
+
     def align(self) -> None:
         """Diffs again, after the renames that the last diff suggested."""
         self.compare_with(self._location, (*self._renames, *self.suggested_renames))
 
-    def compare_with(self, location: str, renames: tuple[str, ...] = ()) -> None:
-        """Diffs the document against the checkpoint at `location`. If that fails, the last diff stays."""
+    def compare_with(self, location: str, renames: tuple[str, ...] = (), key: str = "") -> None:
+        """Diffs the document against the one at `location`, and selects `key`. If that fails, the last diff stays."""
         document, name = self._document, sources.base_name(location)
         self.empty.reason.setText(f"Diffing against {name}…")
         document.jobs.start(
             "diff",
             functools.partial(open_diff, document.service, document.file.handle, location, renames),
-            functools.partial(self._show, location, renames),
+            functools.partial(self._show, location, renames, key),
             label=f"Diffing against {name}",
             on_error=self._failed,
             on_dropped=functools.partial(_release, document),
@@ -98,9 +103,11 @@ class DiffTab(QStackedWidget):
         self.empty.reason.setText(_INVITATION)
         self.setCurrentIndex(0)
 
-    def _show(self, location: str, renames: tuple[str, ...], source: DiffSource) -> None:
+    def _show(self, location: str, renames: tuple[str, ...], key: str, source: DiffSource) -> None:
         self._location, self._renames = location, renames
         self._replace_source(source)
+        if key:
+            self.tree.reveal(key)
         notes = source.opened.notes
         self.summary.setText(source.opened.summary)
         self.files.setText("A is {}, B is {}".format(*_told_apart(self._document.location, location)))
