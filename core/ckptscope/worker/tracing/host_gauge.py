@@ -11,7 +11,9 @@ from ckptscope.worker.trace_messages import AskHost, HostFigures
 
 # In /proc/self/maps: a file that is mapped, and the files that any Python process maps.
 _MAPPED_FILE = re.compile(rb" (/.*)")
-_NOT_DATA = re.compile(rb"\.so(\.[\w.]+)?$|^/(dev/(?!shm/)|memfd:|SYSV|usr/(lib|bin|share)/)|/python[\d.]*$|/slate$")
+_NOT_DATA = re.compile(
+    rb"\.so(\.[\w.]+)?$|^/(dev/(?!shm/)|dev/shm/(sem\.|torch_)|memfd:|SYSV|usr/(lib|bin|share)/)|/python[\d.]*$|/slate$"
+)
 
 
 class HostGauge:
