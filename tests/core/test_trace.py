@@ -319,6 +319,22 @@ def test_a_script_with_no_function_of_its_own_is_judged_and_stopped(write, accel
     assert found == {("round-trip", 4, MIB), ("dict-kept", 4, MIB), ("model-on-host", 5, MIB)}
 
 
+def test_a_dict_that_ends_with_the_function_that_built_the_model_is_not_kept(write, accelerator):
+    files.save({"weight": torch.ones(512, 512)}, "weights.pth", accelerator)
+    source = f"""
+        import torch
+        def build():
+            model = torch.nn.Linear(512, 512, bias=False).to("{accelerator}")
+            state = torch.load("weights.pth")
+            model.load_state_dict(state)
+            return model
+        model = build()
+        del model
+    """
+    trace, _ = traced(write(source))
+    assert [(finding.code, finding.line) for finding in trace.findings] == [("double-copy", 4)]
+
+
 def test_a_snippet_has_path_and_device_and_becomes_a_row(write, accelerator):
     path = str(files.save(files.big_weights(2, mib=4), "weights.pth"))
     text = "print('hello')\nstate = torch.load(path, map_location=device)\nmapped = torch.load(path, mmap=True)\n"
@@ -371,3 +387,8 @@ def test_a_moved_parameter_is_turned_inside_out():
     assert (
         Code(written).with_parameter_outermost() == "self.w = nn.Parameter((a * b).cuda().half(), requires_grad=False)"
     )
+
+
+def test_a_scaled_parameter_is_turned_inside_out():
+    written = "self.w = nn.Parameter(torch.randn(4)) * 0.02"
+    assert Code(written).with_parameter_outermost() == "self.w = nn.Parameter(torch.randn(4) * 0.02)"

@@ -116,6 +116,7 @@ def test_a_loop_is_one_step(traced):
     [
         ("round_trip", "round-trip", 'state = torch.load(GPU, map_location="cpu")'),
         ("round_trip_in_one_line", "round-trip", 'model.load_state_dict(torch.load(HOST, map_location="cpu"))'),
+        ("round_trip_of_each_item", "round-trip", 'each for key, each in torch.load(HOST, map_location="cpu")'),
         ("model_on_host", "model-on-host", 'net.to("{device}")'),
         ("model_on_host_after_moving_the_dict", "round-trip", "{{name: tensor for name, tensor in state.items()}}"),
         ("double_copy", "double-copy", 'HOST,\n    map_location="cpu",\n)'),

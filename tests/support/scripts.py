@@ -57,6 +57,15 @@ WRONG = {
         model = torch.load(WHOLE, weights_only=False)  # ! round-trip
         model.cpu()
     """,
+    "round_trip_of_each_item": """
+        model = Net()
+        model.load_state_dict({key: each.to(device) for key, each in torch.load(HOST).items()})  # ! round-trip
+        model.to(device)
+    """,
+    "round_trip_by_way_of_a_whole_model": """
+        model = Net()
+        model.load_state_dict(torch.load(WHOLE, weights_only=False).state_dict())  # ! round-trip model-on-host
+    """,
     "round_trip_without_autograd": """
         with torch.inference_mode():
             state = torch.load(GPU)  # ! round-trip

@@ -73,6 +73,8 @@ class _Explainer:
 
     def _loading_to(self, device: str, purpose: str) -> _Cure:
         if corrected := self._code.loading_to(device):
+            if device == "cpu" and self._code.moves_each_item():
+                corrected = Code(corrected).without_moves() or corrected
             return _Cure(f"{purpose}:", corrected)
         if device == "cpu" and (corrected := self._code.without_moves()):
             return _Cure(
@@ -122,7 +124,7 @@ class _Explainer:
 def _loose_cause_and_cure(loose: LooseTensor, code: Code) -> tuple[str, _Cure]:
     own = f"self.{loose.attribute}"
     if corrected := code.with_parameter_outermost():
-        return "moving or casting an nn.Parameter returns a plain tensor", _Cure("Move it first:", corrected)
+        return "moving, casting or scaling an nn.Parameter returns a plain tensor", _Cure("Do that first:", corrected)
     if loose.holding in ("moved", "trainable"):
         corrected = code.wrapped_in("torch.nn.Parameter") or f"{own} = torch.nn.Parameter({own})"
         return "it is a plain tensor, not an nn.Parameter", _Cure("Make it a parameter:", corrected)

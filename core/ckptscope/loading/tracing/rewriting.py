@@ -101,6 +101,13 @@ class Code:
         arguments = [*calls[0].args, *(word for word in calls[0].keywords if word.arg != "non_blocking")]
         return None if len(arguments) > 1 else self._replaced(self._span(calls[0]), self._text(calls[0].func.value))
 
+    def moves_each_item(self) -> bool:
+        """Whether it has a move like that of `{key: value.to(device) for key, value in ...}`."""
+        loops = (node for node in ast.walk(self._tree) if isinstance(node, ast.comprehension))
+        items = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+        moves = (call.func for call in self._calls("to", "cuda"))
+        return any(isinstance(move, ast.Attribute) and _last_name(move.value) in items for move in moves)
+
     def loading_to(self, device: str) -> str | None:
         """With its loader told to put the tensors on `device`."""
         call = self._loader()
@@ -120,16 +127,16 @@ class Code:
         return self._replaced((end, end), f", {keyword}={value}")
 
     def with_parameter_outermost(self) -> str | None:
-        """`nn.Parameter(t).to(device)` as `nn.Parameter(t.to(device))`."""
+        """`nn.Parameter(t).to(device)` as `nn.Parameter(t.to(device))`, and likewise `nn.Parameter(t) * 0.02`."""
         found = self._assignment()
         if found is None:
             return None
-        inner = found[2]
+        inner = found[2].left if isinstance(found[2], ast.BinOp) else found[2]
         while isinstance(inner, ast.Call) and isinstance(inner.func, ast.Attribute) and inner.func.attr in _MOVES:
             inner = inner.func.value
         if inner is found[2] or not isinstance(inner, ast.Call) or _last_name(inner.func) != "Parameter":
             return None
-        if not inner.args:
+        if not inner.args or self._span(inner)[0] != self._span(found[2])[0]:
             return None
         data, (start, end), whole_end = inner.args[0], self._span(inner), self._span(found[2])[1]
         moves, (data_start, data_end) = self._data[end:whole_end].decode(), self._span(data)

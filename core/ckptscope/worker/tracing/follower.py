@@ -35,7 +35,7 @@ class Observer(Protocol):
     def enter_thread(self) -> None: ...
     def leave_thread(self) -> None: ...
     def called(self, frame: FrameType) -> OnReturn | None: ...
-    def own_function_ends(self, frame: FrameType, began: int, *, is_outermost: bool) -> None: ...
+    def own_function_ends(self, frame: FrameType, began: int, result: object, *, is_outermost: bool) -> None: ...
 
 
 class _Thread(threading.local):
@@ -219,7 +219,7 @@ class Follower:
             self._own_event(frame, "line", None)
         return self._on_own_event
 
-    def _own_event(self, frame: FrameType, event: str, _argument: object) -> None:
+    def _own_event(self, frame: FrameType, event: str, argument: object) -> None:
         if not self.is_on:
             return
         if event == "line":
@@ -235,7 +235,7 @@ class Follower:
             thread = self._thread
             began = thread.beginnings.pop()
             if self._observer:
-                self._observer.own_function_ends(frame, began, is_outermost=len(thread.beginnings) == 1)
+                self._observer.own_function_ends(frame, began, argument, is_outermost=len(thread.beginnings) == 1)
             self.moment += 1
             self._leave()
 

@@ -69,6 +69,7 @@ class Model:
     died: int | None = None
     is_part_of_another: bool = False
     was_filled: bool = False
+    was_loaded_whole: bool = False
     blocks: set[Block] = field(default_factory=set)
     ever: set[Block] = field(default_factory=set)
     last_gpus: tuple[str, ...] = ()
@@ -113,6 +114,14 @@ class Models:
     def was_filled(self, module: Module) -> bool:
         known = self._known.get(id(module))
         return bool(known and known.model and known.model.was_filled)
+
+    def forget_donors(self) -> None:
+        """A model that was loaded whole, and is outlived by its tensors, was only a way to a state dict."""
+        for model in [each for each in self.all if each.was_loaded_whole and each.died is not None]:
+            if any(block.death is None for block in model.blocks):
+                self.all.remove(model)
+                for block in model.blocks:
+                    block.was_in_a_model = False
 
     def roots(self, born_since: int) -> list[Module]:
         """Of the live modules that were built since that moment, those that are part of no other."""

@@ -204,7 +204,7 @@ class TorchWatch:
         for block in self._look_at(module).blocks:
             self._ledger.enter(block, load)
         model = self._look_at(module)
-        model.was_filled = True
+        model.was_filled = model.was_loaded_whole = True
         self._show(model)
 
     def _loading_pretrained(self, _frame: FrameType) -> OnReturn:
@@ -223,6 +223,7 @@ class TorchWatch:
             return None
         before: set[Block] = set()
         with self._aside():
+            self._models.forget_donors()
             before = self._look_at(target).blocks
 
         def filled(_result: object) -> None:
@@ -306,7 +307,7 @@ class TorchWatch:
             if load.kept is None and judge.users(load):
                 load.kept = judge.needlessly_kept(load)
 
-    def own_function_ends(self, frame: FrameType, began: int, *, is_outermost: bool) -> None:
+    def own_function_ends(self, frame: FrameType, began: int, result: object, *, is_outermost: bool) -> None:
         """A model that was built in it may be about to go."""
         if self._models.latest_birth < began:
             return
@@ -315,7 +316,8 @@ class TorchWatch:
                 self._loose.examine(module)
             elif is_outermost or (self._has_copied and not self._constructors.is_running(frame)):
                 self._look_at_all(born_since=began)
-            if is_outermost:
+            # One that returns more than an exit code has only prepared something for the script.
+            if is_outermost and (result is None or isinstance(result, int)):
                 self._mains.append((began, self._follower.moment + 1))
 
     def _judge(self, outcome: Outcome) -> Judge:
