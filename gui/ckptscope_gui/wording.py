@@ -41,6 +41,8 @@ _CONTROLS = {
     "(--python, or Edit > Settings)": "(Edit > Settings)",
     "make one with `ckptscope compare --json`": "save one as JSON from the Load menu",
     "the config's model (--model auto)": "the config's model (Check > Check Against config.json)",
+    "Give --model auto with it": "Choose auto as the model too, in Load > Options",
+    "check it with --model auto": "see Check > Check Against config.json",
     "--model auto reads": "The model auto reads",
     "Use --model auto on the base": "Use the model auto on the base",
     "`ckptscope doctor` says why": "Help > Check This Machine says why",

@@ -142,8 +142,16 @@ def test_an_error_names_the_control_and_not_the_flag(user, tmp_path):
 def test_every_flag_that_the_core_advises_has_a_control():
     """Add a phrase to `wording.py` for each message that this lists."""
     root = pathlib.Path(ckptscope.__file__).parent
-    # The window never causes these: it always gives a device, and exports what cannot be remapped.
-    unseen = ("Say where the tensors should go", " To export: ")
+    unseen = (
+        # The window always gives one device and no sizes, and exports what cannot be remapped.
+        "Say where the tensors should go",
+        "A device map already spreads",
+        "The GPUs' sizes are for a plan",
+        " To export: ",
+        # It takes only a .py as a script.
+        "is a notebook",
+        "`: write `ckptscope trace",
+    )
     left = []
     for path in root.rglob("*.py"):
         if path.relative_to(root).parts[0] in ("cli", "findings"):
