@@ -75,8 +75,11 @@ def test_when_it_does_not_fit_the_advice_can_be_followed(user, four_blocks, no_g
     assert [bar.share.device for bar in panel.bars] == ["cuda:0", "cuda:1", "cpu"]
     assert "In bfloat16 the weights take 32.0 MiB, and would fit" in panel.advice.text()
     assert "--" not in panel.advice.text()
+    table = user.space.memory.view.runs
+    assert table.currentItem().text(3) == "part on host"
     plan_for(user, "24 MiB", "bfloat16")
     assert [(bar.share.device, bar.share.weights) for bar in panel.bars] == [("cuda:0", BLOCK), ("cuda:1", BLOCK)]
+    assert table.currentItem().text(3) == "fits"
 
 
 def test_each_gpu_has_its_own_measured_curve(twin, start, four_blocks):

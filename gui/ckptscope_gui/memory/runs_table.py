@@ -52,6 +52,11 @@ def _name(entry: Entry) -> _Cell:
     return _Cell(" ".join(words))
 
 
+def _spills(entry: Entry) -> bool:
+    plan = entry.group.comparison.plan
+    return plan is not None and "cpu" in plan.device_map.values()
+
+
 def _outcome(entry: Entry) -> _Cell:
     run = entry.run
     if entry.origin == "waiting":
@@ -62,6 +67,8 @@ def _outcome(entry: Entry) -> _Cell:
         return _Cell("skipped: won't fit", is_waste=True)
     if run.status != "done":
         return _Cell("fails" if entry.is_predicted else run.status, is_waste=run.status in ("failed", "killed"))
+    if entry.is_predicted and run.fits and _spills(entry):
+        return _Cell("part on host")
     if entry.is_predicted:
         return _Cell({True: "fits", False: "won't fit", None: "unknown"}[run.fits], is_waste=run.fits is False)
     return _Cell(brief_seconds(run.seconds or 0))
