@@ -5,7 +5,7 @@ from __future__ import annotations
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QBrush, QColor, QFont, QFontMetrics, QPainter, QPen, QPolygonF
 
-from ckptscope.base.text import printable
+from ckptscope.base.text import counted, printable
 from ckptscope.loading.steps import START_DEVICE
 from ckptscope_gui.memory.columns import Column
 from ckptscope_gui.memory.frame import PADDING, Frame
@@ -61,11 +61,15 @@ class Backdrop(Brush):
 
     def _paint_line_name(self, column: Column, row: QRectF) -> None:
         """A script's line is named beside its time, with its findings if there is room."""
-        row = row.adjusted(0, 0, -QFontMetrics(self.frame.small).horizontalAdvance(self._caption(column)) - 4, 0)
+        metrics = QFontMetrics(self.frame.small)
+        row = row.adjusted(0, 0, -metrics.horizontalAdvance(self._caption(column)) - 4, 0)
+        name, color = column.name, self.colors.muted
         if column.findings:
-            self.write(row, f"{column.name}: {', '.join(column.findings)}", self.colors.error, self.frame.small)
-        else:
-            self.write(row, column.name, self.colors.muted, self.frame.small)
+            ways = (", ".join(column.findings), counted(len(column.findings), "finding"))
+            labels = (f"{name}: {way}" for way in ways)
+            name = next((label for label in labels if metrics.horizontalAdvance(label) <= row.width()), name)
+            color = self.colors.error
+        self.write(row, name, color, self.frame.small)
 
     def _aside_lines(self, column: Column) -> list[str]:
         if column.folded:

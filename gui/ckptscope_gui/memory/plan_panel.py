@@ -31,9 +31,13 @@ class Share(NamedTuple):
     peak: int | None
 
     @property
-    def caption(self) -> str:
+    def fill(self) -> str:
         room = "" if self.size is None else f" of {brief_bytes(self.size)}"
-        return f"{brief_bytes(self.weights)}{room} · {counted(self.blocks, 'block')}"
+        return f"{brief_bytes(self.weights)}{room}"
+
+    @property
+    def caption(self) -> str:
+        return f"{self.fill} · {counted(self.blocks, 'block')}"
 
 
 def shares_of(entry: Entry) -> list[Share]:
@@ -68,7 +72,10 @@ class DeviceBar(QWidget):
             painter.setPen(QColor(colors.text))
             left = painter.drawText(self.rect(), Qt.AlignmentFlag.AlignTop, printable(share.device)).width() + 8
             painter.setFont(self.font())
-            caption = self.fontMetrics().elidedText(share.caption, Qt.TextElideMode.ElideRight, self.width() - left)
+            metrics, room = self.fontMetrics(), self.width() - left
+            caption = share.caption
+            if metrics.horizontalAdvance(caption) > room:
+                caption = metrics.elidedText(share.fill, Qt.TextElideMode.ElideRight, room)
             painter.drawText(self.rect().adjusted(left, 0, 0, 0), Qt.AlignmentFlag.AlignTop, caption)
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setPen(Qt.PenStyle.NoPen)

@@ -34,7 +34,7 @@ def _against_the_best(entry: Entry) -> str:
     cost = f"{brief_seconds(best.run.seconds or 0)}, {brief_bytes(best.run.peak_host_bytes)} on the host"
     if comparison.gpus:
         cost += f" and {brief_bytes(best.run.peak_device_bytes)} on the GPU{'s' if len(comparison.gpus) > 1 else ''}"
-    return f"The best strategy, {best.run.strategy}, took {cost}."
+    return f"For comparison, {best.run.strategy} took {cost}."
 
 
 def verdict_of(entry: Entry) -> tuple[str, str]:
