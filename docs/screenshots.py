@@ -30,7 +30,7 @@ def main():
     layers = [nn.Linear(2048, 2048) for _ in range(12)]
     model = nn.Sequential(*layers).to(device)
     checkpoint = torch.load(path, map_location=device)
-    model.load_state_dict(checkpoint)
+    model.load_state_dict(checkpoint, assign=True)
     model(torch.rand(1, 2048, device=device))
 
 
