@@ -29,3 +29,21 @@ def test_the_options_offer_it_only_beside_a_config(user, tmp_path):
     user.click(user.dialog().use_config)
     assert user.dialog().choices().model == "auto"
     user.dialog().reject()
+
+
+def test_from_pretrained_loads_in_the_chosen_dtype(user, qtbot, tmp_path):
+    user.drop(save_model(tmp_path))
+    user.window.commands["load_options"].trigger()
+    user.dialog().dtype.setCurrentText("bfloat16")
+    user.click(user.dialog().accept_button)
+    user.settle()
+    box = user.space.controls.strategy
+    assert box.model().item(box.findData("from-pretrained")).isEnabled()
+    box.setCurrentText("from-pretrained")
+    user.click(user.space.controls.load_button)
+    page = user.space.memory
+    qtbot.waitUntil(lambda: not page.is_loading, timeout=240_000)
+    run = page.selected_run()
+    assert (run.strategy, run.status) == ("from-pretrained", "done")
+    assert "bfloat16" in run.code
+    assert page.view.runs.headerItem().text(0) == "To cpu as bfloat16"

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from PySide6.QtWidgets import QCheckBox, QComboBox, QGridLayout, QLineEdit, QScrollArea, QWidget
+from PySide6.QtWidgets import QCheckBox, QGridLayout, QLineEdit, QScrollArea, QWidget
 
 from ckptscope.base.errors import UsageError
 from ckptscope.base.text import format_bytes, natural_key, parse_size, printable
 from ckptscope.loading.results import DeviceInfo
 from ckptscope.model.devices import gpus_of, index_of, is_accelerator, is_several, kind_of, parse_targets
 from ckptscope_gui.dialogs.base import FormDialog
+from ckptscope_gui.dialogs.load_options import DtypeBox
 from ckptscope_gui.document import Document
 from ckptscope_gui.memory.gpu_offer import DEFAULT_GPU_SIZE
 from ckptscope_gui.widgets import STRETCH, Text, button, column, holder, named, row
 
-_AS_SAVED = "as saved"
-_DTYPES = ("float32", "bfloat16", "float16")
 _LEAD = (
     "The model is spread over the ticked GPUs by whole blocks, and what they cannot hold stays on the host. "
     "Give a GPU a smaller size to keep room for activations."
@@ -52,9 +51,7 @@ class GpusDialog(FormDialog):
         self._list.setFrameShape(QScrollArea.Shape.NoFrame)
         self._list.setWidget(holder(column(self._grid, STRETCH)))
         self.add_button = button("Add a GPU to Predict For", self._add_another)
-        self.dtype = QComboBox()
-        self.dtype.addItems([_AS_SAVED, *_DTYPES])
-        self.dtype.setCurrentText(document.options.dtype or _AS_SAVED)
+        self.dtype = DtypeBox(document.options.dtype)
         self.form.addRow(Text(_LEAD))
         self.form.addRow(self._list)
         self.form.addRow(row(self.add_button, STRETCH))
@@ -125,6 +122,5 @@ class GpusDialog(FormDialog):
         # Where no size is typed, each load asks again what is free.
         is_free = all(self.rows[name].found and not self.rows[name].size.text().strip() for name in ticked)
         self._document.connection.habits.gpu_sizes[target] = () if is_free else tuple(map(self._size_of, ticked))
-        dtype = self.dtype.currentText()
-        self._document.set_options(replace(self._document.options, dtype=None if dtype == _AS_SAVED else dtype))
+        self._document.set_options(replace(self._document.options, dtype=self.dtype.chosen()))
         self._set_target(target)

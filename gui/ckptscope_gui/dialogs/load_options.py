@@ -20,6 +20,19 @@ _TRUST = (
     "a config.json that names code of its own. "
     "Trust this one only if you know who made it."
 )
+_AS_SAVED = "as saved"
+
+
+class DtypeBox(QComboBox):
+    """The dtype that a load casts the weights to."""
+
+    def __init__(self, dtype: str | None) -> None:
+        super().__init__()
+        self.addItems([_AS_SAVED, "float32", "bfloat16", "float16"])
+        self.setCurrentText(dtype or _AS_SAVED)
+
+    def chosen(self) -> str | None:
+        return None if self.currentText() == _AS_SAVED else self.currentText()
 
 
 class ModelDialog(FormDialog):
@@ -81,6 +94,8 @@ class LoadOptionsDialog(ModelDialog):
         self.trust = QCheckBox("Trust this file: import its classes and run its code")
         self.trust.setChecked(options.trust)
         self.trust.clicked.connect(self._confirm_trust)
+        self.dtype = DtypeBox(options.dtype)
+        self.add("Cast to", self.dtype)
         self.add("map_location as", self.map_location)
         self.add("Page cache", self.cache)
         self.add("Repeats", self.repeat)
@@ -95,6 +110,7 @@ class LoadOptionsDialog(ModelDialog):
     def choices(self) -> LoadOptions:
         return replace(
             super().choices(),
+            dtype=self.dtype.chosen(),
             map_location=self.map_location.currentText(),
             cold=self.cache.currentIndex() == 1,
             repeat=self.repeat.value(),
