@@ -172,8 +172,9 @@ def remove_code(desk: Desk) -> None:
 def choose_gpus(desk: Desk) -> None:
     from ckptscope_gui.dialogs.gpus import GpusDialog
 
-    flow = _loading(desk)
-    dialog = GpusDialog(desk, desk.workspace.document, desk.workspace.controls.target.set_device)
+    flow, space = _loading(desk), desk.workspace
+    assumed = space.memory.assumed_gpu_bytes or space.document.options.gpu_memory
+    dialog = GpusDialog(desk, space.document, space.controls.target.set_device, assumed)
     dialog.accepted.connect(lambda: flow.predict())
     dialog.open()
 

@@ -82,6 +82,19 @@ def test_when_it_does_not_fit_the_advice_can_be_followed(user, four_blocks, no_g
     assert table.currentItem().text(3) == "fits"
 
 
+def test_a_second_gpu_starts_with_the_size_that_one_was_too_small_with(user, four_blocks, no_gpu):
+    user.drop(four_blocks)
+    page = user.space.memory
+    page.gpu_size = "40 MiB"
+    user.window.commands["predict_for_size"].trigger()
+    user.settle()
+    assert "2 GPUs of 40.0 MiB" in page.view.plan.advice.text()
+    user.click(page.view.plan.change_button)
+    user.click(user.dialog().accept_button)
+    user.settle()
+    assert [bar.share.fill for bar in page.view.plan.bars] == ["32 MiB of 40 MiB"] * 2
+
+
 def test_each_gpu_has_its_own_measured_curve(twin, start, four_blocks):
     user = start()
     user.drop(four_blocks)

@@ -39,11 +39,14 @@ def _exactly(size: int) -> str:
 
 
 class GpusDialog(FormDialog):
-    """Accepting hands the target to `set_target`."""
+    """Accepting hands the target to `set_target`. A GPU that is not here starts with the `assumed` size."""
 
-    def __init__(self, parent: QWidget, document: Document, set_target: Callable[[str], object]) -> None:
+    def __init__(
+        self, parent: QWidget, document: Document, set_target: Callable[[str], object], assumed: int | None
+    ) -> None:
         super().__init__(parent, "Several GPUs", "Plan")
         self._document, self._set_target = document, set_target
+        self._assumed = DEFAULT_GPU_SIZE if assumed is None else _exactly(assumed)
         self.rows: dict[str, GpuRow] = {}
         self._grid = QGridLayout()
         self._grid.setColumnStretch(1, 1)
@@ -87,7 +90,7 @@ class GpusDialog(FormDialog):
         if found and found.free is not None:
             box.setPlaceholderText(f"all that is free: {format_bytes(found.free)}")
         elif size is None:
-            box.setText(DEFAULT_GPU_SIZE)
+            box.setText(self._assumed)
         tick = named(QCheckBox(printable(name)), f"Use {name}")
         for at, part in enumerate((tick, Text(found.title if found else "not on this machine", muted=True), box)):
             self._grid.addWidget(part, len(self.rows), at)
