@@ -18,7 +18,7 @@ import torch
 model = torch.nn.Linear(2048, 2048, bias=False)
 state = torch.load(path, map_location=device)
 model.load_state_dict(state)
-print("<b>loaded</b>")
+print("<b>loaded</b>", folder)
 """
 
 
@@ -67,7 +67,7 @@ def test_typed_code_stands_beside_a_strategy_with_its_findings(twin, start, tmp_
     card = next(card for card in panel.findings.cards if card.finding.code == "round-trip")
     assert 'map_location="cpu"' in card.code.text()
     do(user, "show_run_output")
-    assert panel.output.toPlainText().strip() == "<b>loaded</b>"
+    assert panel.output.toPlainText().strip() == f"<b>loaded</b> {tmp_path}"
 
     with user.saving_as(tmp_path / "saved.json"):
         do(user, "export_comparison")

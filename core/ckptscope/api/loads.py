@@ -189,7 +189,7 @@ def compare(
         strategy: A strategy's name, or several; `strategies` is the same. By default, each that differs.
         model: Your model, named as "net.py:Net(3)". By default it is built from the file's names and shapes.
             "auto" is the model of the folder's config.json, built by transformers.
-        script: Your own loading script, or several. Each really runs, once, with `path` and `device` defined, and
+        script: Your own loading script, or several. Each runs once, with `path`, `folder` and `device` defined, and
             gets a row after the strategies, with its `findings` and `output`. It is never the one recommended.
         select: The subtree that holds the weights.
         map_location: How the code writes `map_location`: "string", "device", "dict" or "lambda".

@@ -26,7 +26,7 @@ def _warn_of_unfit(event: object) -> None:
     multiple=True,
     type=LOCATION,
     metavar="SCRIPT.py",
-    help="Run your own code too, with `path` and `device` defined. May be repeated.",
+    help="Run your own code too, with `path`, `folder` and `device` defined. May be repeated.",
 )
 @click.option("--cold", is_flag=True, help="Evict this file from the page cache before each run.")
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Runs of each strategy; the median is shown.")

@@ -51,7 +51,7 @@ class ScriptFlow:
         if self._space:
             file, target = self._space.document.file.summary.name, self._space.controls.target.typed()
             target = target.partition(",")[0]
-            sentences.insert(0, f"In it, path is {file} and device is “{target}”.")
+            sentences.insert(0, f"In it, path is {file}, folder is where that lies, and device is “{target}”.")
         if entry and entry.group.is_saved:
             sentences.append("It came with a saved comparison, so read it first.")
         if script.path:

@@ -13,8 +13,8 @@ from ckptscope.loading.script import TraceFinding as TraceFinding
 class TraceOptions:
     """The code to trace: the file `script` with its `args`, or `text`, which with both stands in for that file.
 
-    With a `path`, the code starts as a strategy does: `path`, `device` and `torch` are defined, the device has
-    been started, and `files` are in the page cache or, if `cold`, out of it.
+    With a `path`, the code starts as a strategy does: `path`, `folder`, `device` and `torch` are defined, the device
+    has been started, and `files` are in the page cache or, if `cold`, out of it.
     """
 
     script: str = ""

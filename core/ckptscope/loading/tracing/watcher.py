@@ -30,6 +30,15 @@ _NOTHING_LOADED_YET = "No checkpoint had been loaded by then. If the script load
 _NOTHING_LOADED = "No checkpoint was seen to be loaded. Processes that the script starts are not traced."
 
 
+def _variables(options: TraceOptions) -> dict[str, str]:
+    """What code that stands beside the strategies finds defined. from_pretrained needs the `folder`."""
+    if options.path is None:
+        return {}
+    location = os.path.abspath(options.path)
+    folder = location if os.path.isdir(location) else os.path.dirname(location)
+    return {"path": options.path, "folder": folder, "device": options.device}
+
+
 class _Watcher:
     def __init__(self, options: TraceOptions, shared: Slate, output: BinaryIO, job: Job, row: tuple[int, str]) -> None:
         self._options, self._output, self._job = options, output, job
@@ -185,7 +194,7 @@ def watch_script(options: TraceOptions, job: Job, *, position: int, name: str) -
             file=options.script or SNIPPET,
             text=options.text,
             arguments=options.args,
-            variables={} if options.path is None else {"path": options.path, "device": options.device},
+            variables=_variables(options),
             to_end=options.to_end,
             slate=slate_file,
         )
