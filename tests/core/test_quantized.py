@@ -130,6 +130,7 @@ def test_what_only_a_config_would_say_is_not_guessed(name, cause, tmp_path):
     same = ckptscope.diff(folder, folder)
     assert not same.differs
     assert cause in same.notes[0]
+    assert not ckptscope.diff(layer.save(tmp_path / "with config"), folder).differs
 
 
 def test_autogptqs_own_config_file_is_enough(tmp_path):

@@ -9,7 +9,13 @@ from ckptscope.model.quantized.plain import PlainView, as_in_model, usual_dtype
 
 def decoded_for_diff(checkpoint: Checkpoint, other: Checkpoint) -> tuple[Checkpoint, list[str]]:
     """The checkpoint with each weight decoded that can be, and notes that say so. The rest stay as they are stored."""
-    weights = [weight for weight in checkpoint.quantized if not weight.scheme.obstacle]
+    # Where only one file can decode a weight that both store alike, their stored tensors still line up.
+    stored_only = {(weight.name, *sorted(weight.stored)) for weight in other.quantized if weight.scheme.obstacle}
+    weights = [
+        weight
+        for weight in checkpoint.quantized
+        if not weight.scheme.obstacle and (weight.name, *sorted(weight.stored)) not in stored_only
+    ]
     refused = [weight for weight in checkpoint.quantized if weight.scheme.obstacle]
     notes = []
     if weights:
