@@ -10,7 +10,7 @@ import torch
 import ckptscope
 from ckptscope.errors import CkptscopeError
 from ckptscope.model.contents.tree import Tree
-from support import files
+from support import files, runs
 from support.training_folders import contents, trainer_folder
 
 
@@ -140,3 +140,11 @@ def test_the_trainers_state_is_cut(tmp_path):
     folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
     (folder / "trainer_state.json").write_text('{"global_step":')
     assert codes(folder) == {("corrupt", "error")}
+
+
+def test_a_runs_list_has_the_devices_of_the_companions(folder):
+    for path in (*folder.iterdir(), folder):
+        runs.aged(path)
+    [listed] = ckptscope.history(folder.parent).checkpoints
+    assert listed.devices == ("cpu", "cuda:0")
+    assert listed.needs == ("cuda:0",)

@@ -16,7 +16,7 @@ from ckptscope.formats import is_pickle, open_checkpoint
 from ckptscope.loading.results import Machine
 from ckptscope.model.checkpoint import SUFFIXES, Checkpoint
 from ckptscope.model.contents.places import named_devices
-from ckptscope.model.contents.summary import summarise
+from ckptscope.model.contents.summary import saved_devices
 from ckptscope.model.devices import is_accelerator
 from ckptscope.model.integrity import damage
 from ckptscope.runs import scalars
@@ -52,7 +52,7 @@ def _with_verdict(record: Record, checkpoint: Checkpoint, job: Job) -> Record:
     """Of the file alone: asking about this machine's devices would start torch."""
     report = reporting.check(checkpoint, CheckOptions(on="cpu"), lambda: Machine(()), Job(token=job.token))
     if any(found.code == "device-missing" for found in report.findings):
-        needs = sorted(filter(is_accelerator, named_devices(checkpoint)), key=natural_key)
+        needs = sorted(filter(is_accelerator, named_devices(*checkpoint.with_companions())), key=natural_key)
         record = replace(record, needs=tuple(needs))
     worst = next((f for f in report.findings if f.code != "device-missing" and f.severity != NOTE), None)
     if worst is None:
@@ -69,7 +69,7 @@ def _described(record: Record, checkpoint: Checkpoint, job: Job) -> Record:
     record = replace(
         record,
         format=checkpoint.format,
-        devices=summarise(checkpoint).devices,
+        devices=saved_devices(*checkpoint.with_companions()),
         scalars=scalars.scalars_of(checkpoint, record.scalars),
     )
     if lost := damage(checkpoint):
