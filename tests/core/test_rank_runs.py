@@ -110,6 +110,13 @@ def test_our_merge_is_torchs(dtensor, tmp_path, case):
     assert not errors(dtensor / case)
 
 
+def test_a_merge_to_a_gpu_keeps_rng_state_on_the_cpu(dtensor, tmp_path):
+    result = ckptscope.export(dtensor / "step7", tmp_path / "out", to="cuda:0")
+    assert [remark.keys for remark in result.stayed] == [("rng",)]
+    devices = files.devices_of(result.destination)
+    assert [name for name, device in devices.items() if device != "cuda:0"] == ["rng"]
+
+
 def test_what_only_other_ranks_have_is_named(dtensor, tmp_path):
     assert [remark.keys for remark in ckptscope.export(dtensor / "step7", tmp_path / "out").left_out] == [("rng",)]
 

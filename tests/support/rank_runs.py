@@ -116,7 +116,7 @@ def dtensor(folder):
         "submesh": spread((5, 2), grid["tp"], Shard(0)),
     }
     for step in (7, 8):
-        save(f"step{step}", {"model": placed, "step": step, "rng": torch.full((3,), rank)})
+        save(f"step{step}", {"model": placed, "step": step, "rng": torch.Generator().manual_seed(rank).get_state()})
     save("hsdp", {"weight": placed["hybrid"]})
     save("partial", {"grad": DTensor.from_local(torch.rand(2), line, [Partial()])}, is_mergeable=False)
     experts = DTensor.from_local(torch.full((2,), float(rank)), grid["tp"], [Shard(0)])

@@ -16,7 +16,7 @@ from ckptscope.model.contents.script_code import packs_sequences, replace_code_l
 from ckptscope.model.devices import canonical, is_accelerator, kind_of, parse_target
 from ckptscope.model.parallel import Parallel
 from ckptscope.model.records import Device
-from ckptscope.model.tensors import Storage, Tensor
+from ckptscope.model.tensors import Chunk, Storage, Tensor
 
 _NO_DOUBLES = "MPS has no float64"
 
@@ -56,13 +56,25 @@ class Placement:
         self._by_storage = by_storage or {}
         self.targets = {*self._mapping.values(), *self._by_storage.values(), *filter(None, [self._to])}
         self._reasons: dict[Storage, str] = {}
+        self._reasons_of_chunked: dict[tuple[Chunk, ...], str] = {}
         if self._mapping:
             self._check_mapping(named_devices(checkpoint) if present is None else present)
         if self.targets - {"cpu"}:
-            self._reasons = {tensor.storage: why for tensor, why in _host_reasons(checkpoint.index) if tensor.storage}
+            files = (checkpoint, *self.rank_files)
+            for tensor, why in (reason for file in files for reason in _host_reasons(file.index)):
+                if tensor.storage:
+                    self._reasons[tensor.storage] = why
+                elif tensor.chunks:
+                    self._reasons_of_chunked[tensor.chunks] = why
             for name, tensor in checkpoint.tensors:
                 if tensor.recipe and tensor.dtype == "float64" and self.target(tensor.device or "cpu") == "mps":
                     raise CkptscopeError(f"{name} is a {tensor.kind} tensor, and {_NO_DOUBLES}; choose another device.")
+
+    @property
+    def rank_files(self) -> list[Checkpoint]:
+        """These hold more than their merge does, and a remap places all of it."""
+        checkpoint = self._checkpoint
+        return list(checkpoint.members.values()) if checkpoint.container.has_ranks and not self._rebuilding else []
 
     def check_keys_stay_distinct(self) -> None:
         for name, keys in self._checkpoint.index.device_keys.items():
@@ -97,6 +109,10 @@ class Placement:
         if storage.host_only_as_pickled and not self._rebuilding:
             return storage.host_only_as_pickled
         return (storage.host_only or self._reasons.get(storage, "")) if device == "cpu" else ""
+
+    def joined_on_host(self, tensor: Tensor) -> str:
+        """Like `held_back`, for a chunked tensor, which has no storage until it is put together."""
+        return self._reasons_of_chunked.get(tensor.chunks, "") if self._reasons_of_chunked else ""
 
     def tag(self, storage: Storage, dtype: str | None = None) -> str:
         """`dtype` is what the storage is being cast to."""

@@ -87,8 +87,8 @@ def refusal_of(rehearsal: Callable[[], None]) -> Failure | None:
 
 def what_stays(checkpoint: Checkpoint, placement: Placement) -> tuple[Remark, ...]:
     stayed = Remarks()
-    for name, tensor in checkpoint.tensors if placement.targets - {"cpu"} else ():
-        for storage in tensor.storages:
-            if why := placement.held_back(storage):
+    for file in (checkpoint, *placement.rank_files) if placement.targets - {"cpu"} else ():
+        for name, tensor in file.tensors:
+            for why in filter(None, (placement.joined_on_host(tensor), *map(placement.held_back, tensor.storages))):
                 stayed.add(f"Kept on the CPU, because {why}", name)
     return stayed.frozen()

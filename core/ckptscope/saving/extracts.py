@@ -143,7 +143,8 @@ class StoragePlan:
     def _add(self, view: Tensor, members: list[NamedTensor], dtype: str) -> None:
         old = view.storage or Storage("", view.dtype, 0, view.device if view.encoding else None)
         extract = Extract(members[0].name, view, view.dtype if dtype in VALUES_PER_BYTE else dtype)
-        storage = Storage("", dtype, extract.nbytes, self._placement.tag(old, dtype))
+        tag = "cpu" if self._placement.joined_on_host(view) else self._placement.tag(old, dtype)
+        storage = Storage("", dtype, extract.nbytes, tag)
         storage.present = storage.nbytes
         self.extracts[storage] = extract
         for _, tensor in members:
