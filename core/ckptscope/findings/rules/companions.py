@@ -12,7 +12,8 @@ ORDER = 90
 
 def find(subject: Subject) -> Iterator[Finding]:
     if folder := subject.checkpoint.folder:
-        from ckptscope.findings import companion_states, folder_contents
+        from ckptscope.findings import companion_states, folder_contents, rank_folders
 
         yield from companion_states.find(subject, folder)
+        yield from rank_folders.find(subject, folder)
         yield from folder_contents.find(folder)
