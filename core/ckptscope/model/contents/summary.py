@@ -75,7 +75,7 @@ def summarise(checkpoint: Checkpoint) -> Summary:
         tensor_count=len(checkpoint.tensors),
         parameters=checkpoint.parameters,
         schemes=tuple(dict.fromkeys(weight.scheme.name for weight in checkpoint.quantized)),
-        devices=saved_devices(checkpoint),
+        devices=saved_devices(*checkpoint.members.values() if checkpoint.container.has_ranks else [checkpoint]),
         is_folder=checkpoint.container.is_folder or folder is not None,
         elements=checkpoint.elements,
         parameters_unknown=checkpoint.census.why_unknown,
