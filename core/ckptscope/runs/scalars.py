@@ -33,7 +33,7 @@ _LOSSES = ("loss", "train_loss", "training_loss", "val_loss", "valid_loss", "val
 _SETTINGS = re.compile(
     r"(?i)args|config|cfg|hparams|hyper|^opts?$|options|settings|params$|sched|scaler|loops|callbacks|rng|random|^_"
 )
-_OF_DEEPSPEED = ("dp_world_size", "mp_world_size")
+_OF_DEEPSPEED = ("dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions")
 
 
 def _number(value: object) -> Number | None:

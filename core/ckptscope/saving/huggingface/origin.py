@@ -27,7 +27,7 @@ _USUAL_FILES = (
 )
 _OTHER_TOKENIZER_FILES = (".tiktoken", ".spm", ".codes")
 _WEIGHTS = (*SUFFIXES, ".pkl", ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".npz")
-_OF_TRAINING = re.compile(rf"{TRAINER_STATE}|latest|zero_to_fp32\.py|events\.out\..*|.*\.index(\.[\w-]+)?\.json")
+_OF_TRAINING = re.compile(rf"{TRAINER_STATE}|latest|zero_to_\w+\.py|events\.out\..*|.*\.index(\.[\w-]+)?\.json")
 # Chat templates, and the modules of sentence-transformers.
 _MODEL_SUBFOLDERS = re.compile(r"additional_chat_templates|\d+_[A-Z]\w+")
 # DeepSpeed and FSDP put the weights one level below the config.
