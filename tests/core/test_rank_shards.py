@@ -219,8 +219,37 @@ def test_a_remap_rewrites_every_rank(tmp_path, beside):
         ckptscope.remap(step, tmp_path / "spread", device_map={"": "cpu"})
 
 
+@pytest.mark.parametrize("beside", [[], ["trainer_state.json"]])
+def test_a_remap_to_a_gpu_leaves_each_ranks_rng_and_step_on_the_cpu(tmp_path, beside):
+    step = rank_files.zero(tmp_path / "run", groups(), 3, 2, rng_state=torch.get_rng_state())
+    for name in beside:
+        (step.parent / name).write_text("{}")
+    result = ckptscope.remap(step.parent, tmp_path / "copy", to="cuda:0")
+    devices = [pair for path in (tmp_path / "copy" / step.name).iterdir() for pair in files.devices_of(path).items()]
+    on_cpu = [name.rpartition(".")[2] for name, device in devices if device == "cpu"]
+    assert sorted(on_cpu) == ["rng_state", "rng_state", "step", "step"]
+    assert sorted(key.rpartition(".")[2] for remark in result.stayed for key in remark.keys) == ["rng_state", "step"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "codes"),
+    [(None, []), (absent, ["missing-shard"]), (of_another_step, ["mismatched-shard"]), (empty, ["not-a-checkpoint"])],
+)
+def test_the_ranks_beside_a_trainers_whole_weights_are_checked(tmp_path, spoil, codes):
+    step = rank_files.zero(tmp_path / "run", groups(), 3, 12)
+    save_file({"weight": torch.ones(2)}, step.parent / "model.safetensors")
+    (step.parent / "trainer_state.json").write_text("{}")
+    if spoil:
+        spoil(step / optimizer_file(11), 3)
+    found = problems(step.parent)
+    assert [code for code, _ in found] == codes
+    assert all(optimizer_file(11) in message for _, message in found)
+    assert list(ckptscope.load(step.parent)) == ["weight"]
+
+
 def test_weights_from_gpus_merge_onto_the_cpu(tmp_path):
     step = rank_files.zero(tmp_path / "run", groups(), 2, 2, tag="cuda:{}")
+    assert "saved on cuda:0, cuda:1" in files.run("info", step).stdout
     assert files.tags_of(ckptscope.export(step, tmp_path / "out").destination) == {"cpu"}
     assert files.tags_of(ckptscope.export(step, tmp_path / "gpu", to="cuda:1").destination) == {"cuda:1"}
     assert_same_weights(ckptscope.load(step), whole())
