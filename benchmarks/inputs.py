@@ -25,7 +25,7 @@ def many(count: int) -> OrderedDict[str, torch.Tensor]:
     return OrderedDict((name, torch.full((4, 4), 1.0)) for name in names)
 
 
-def save_as_from_gpu(state: OrderedDict[str, torch.Tensor], path: str) -> None:
+def save_as_from_gpu(state: object, path: str) -> None:
     """torch makes a GPU's tag anew for each tensor, so such a pickle is longer and slower to read."""
     with mock.patch("torch.serialization.location_tag", lambda _storage, index=0: f"cuda:{index}"):
         torch.save(state, path)
@@ -36,6 +36,12 @@ def gpt2(scratch: str) -> dict[str, torch.Tensor]:
     ckptscope.export(GPT2, scratch, force=True)
     state = {f"transformer.{k}": v for k, v in torch.load(scratch).items() if not k.endswith(".attn.bias")}
     return state | {"lm_head.weight": state["transformer.wte.weight"]}
+
+
+def training_run(folder: str, checkpoints: int, tensors: int) -> None:
+    os.makedirs(folder, exist_ok=True)
+    for step in range(1000, 1000 * checkpoints + 1, 1000):
+        save_as_from_gpu({"model": large(tensors), "step": step, "loss": 1000 / step}, f"{folder}/step_{step}.pt")
 
 
 def make(path: str) -> None:
@@ -49,6 +55,7 @@ def make(path: str) -> None:
         "2gb-zero3": lambda: zero_inputs.save(partial, stage=3),
         "100k.pth": lambda: save_as_from_gpu(many(100_000), partial),
         "1m.pth": lambda: save_as_from_gpu(many(1_000_000), partial),
+        "run-20x500mb": lambda: training_run(partial, 20, 40),
         "gpt2.pth": lambda: torch.save(gpt2(partial), partial),
     }
     makers[os.path.basename(path)]()

@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [--repeat N] [--folder DIR] [SECTION ...]
 
-`scale` needs 45 GB of disk, and runs only when named. The rest need 17 GB. `gpu` alone needs 4 GB, and no install,
+`scale` needs 45 GB of disk, and runs only when named. The rest need 27 GB. `gpu` alone needs 4 GB, and no install,
 Qt or network: PYTHONPATH=core python benchmarks/run.py gpu
 """
 
@@ -170,6 +170,29 @@ def merge(bench: Bench) -> None:
         row(f"merge, {name}", figures(ours), against, ratio)
 
 
+def history(bench: Bench) -> None:
+    """Warm, on a machine whose page cache can hold the run's 10 GB."""
+    folder, label = bench.input("run-20x500mb"), "20 checkpoints of 500 MB"
+    scan = (
+        "import glob, sys, ckptscope as c, ckptscope.values.scan as s\n"
+        "for path in glob.glob(glob.escape(sys.argv[1]) + '/*.pt'):\n"
+        "    with c.open(path) as checkpoint: s.read_through(checkpoint, c.Job())"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        # The round that is thrown away fills this cache.
+        listed, grid, scanned, again = bench.in_turn(
+            lambda: bench.process(OURS, "history", folder, "--no-values", "--no-cache"),
+            lambda: bench.process(OURS, "history", folder, "--no-cache"),
+            lambda: bench.process(sys.executable, "-c", scan, folder),
+            lambda: bench.process("env", f"XDG_CACHE_HOME={cache}", OURS, "history", folder),
+            repeat=min(bench.repeat, 3),
+        )
+    row(f"history, the list, {label}", figures(listed), "", "")
+    ratio = grid["seconds"] / scanned["seconds"]
+    row("history, the grid", figures(grid), f"scan for NaN and Inf: {figures(scanned)}", f"{ratio:.2f}x its time")
+    row("history, again from the cache", figures(again), "", "")
+
+
 def prediction(bench: Bench) -> None:
     for cells in answer(HERE / "prediction.py", bench.input("gpt2.pth"), 10 * bench.repeat):
         row(*cells)
@@ -251,7 +274,7 @@ def scale(bench: Bench) -> None:
 
 
 def main() -> None:
-    in_order = (info, remap, load, window, streaming, merge, prediction, tracing, gpu, scale)
+    in_order = (info, remap, load, window, streaming, merge, history, prediction, tracing, gpu, scale)
     sections = {each.__name__: each for each in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
