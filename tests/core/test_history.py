@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import ckptscope
-from support import files, runs
+from support import files, runs, training_folders
 
 
 def names_in(folder):
@@ -227,3 +227,27 @@ def test_the_command_line(tmp_path):
     assert "First NaN or Inf: step_400.pt, in model.2.weight." in text
     assert "The norm of model.2.weight grew" in text
     assert "ckptscope history" in ckptscope.check(tmp_path).verdict
+
+
+def test_a_folder_whose_optimizer_is_cut_short_is_being_written_and_later_faulty(tmp_path):
+    optimizer = training_folders.trainer_folder(tmp_path / "checkpoint-1") / "optimizer.pt"
+    optimizer.write_bytes(optimizer.read_bytes()[:900])
+    assert ckptscope.history(tmp_path).checkpoints[0].state == "writing"
+    [settled] = ckptscope.history(runs.aged(tmp_path)).checkpoints
+    assert settled.state == "whole"
+    assert settled.severity == "error"
+    assert "optimizer.pt" in settled.verdict
+
+
+def test_nan_in_a_folders_optimizer_is_found(tmp_path):
+    optimizer = training_folders.trainer_folder(tmp_path / "checkpoint-1", "cpu") / "optimizer.pt"
+    state = torch.load(optimizer)
+    state["state"][1]["exp_avg"][0] = float("nan")
+    torch.save(state, optimizer)
+    assert ckptscope.history(tmp_path).first_non_finite.keys == ("optimizer.pt.state.1.exp_avg",)
+
+
+def test_numbered_layers_are_in_the_order_of_their_numbers(tmp_path):
+    names = ["wte.weight", "h.1.norm", "h.1.attn", "h.2.norm", "h.10.norm", "head.weight"]
+    runs.save(tmp_path, "step_1.pt", {names[at]: torch.ones(2) for at in (0, 1, 2, 4, 3, 5)})
+    assert [layer.name for layer in ckptscope.history(tmp_path).layers] == names

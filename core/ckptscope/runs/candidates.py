@@ -31,6 +31,7 @@ _INDEX = re.compile(r"\.index(\.\w+)?\.json$")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _OF_A_FOLDER_CHECKPOINT = re.compile(
     r"(trainer_state\.json|model_index\.json|\.metadata|data\.pkl|consolidated\.00\.pth|.*_(model|optim)_states\.pt"
+    r"|shard-\d+-model-.*\.safetensors"
     r"|(diffusion_pytorch_|adapter_)?model\.safetensors|(diffusion_pytorch|pytorch|adapter)_model\.bin)$"
 )
 _ONE_SAVE = re.compile(r"(?i)(checkpoint|ckpt|step|iter(ation)?|epoch)s?[-_=]?\d+|\.ckpt$")

@@ -76,12 +76,13 @@ def _described(record: Record, checkpoint: Checkpoint, job: Job) -> Record:
         return replace(record, kind="damaged", verdict="Damaged", severity=ERROR, detail=lost)
     if not holds_weights(checkpoint):
         return replace(record, kind="weightless", detail="It holds no weights.")
-    rows = rows_of(checkpoint)
+    rows, companions = rows_of(checkpoint), checkpoint.folder.companions() if checkpoint.folder else []
     shapes = sorted((row.name, keyed.tensor.shape) for row, keyed in rows.items() if row.purpose == "model")
     record = replace(
         record,
         outline=hashlib.sha256(ascii(shapes).encode()).hexdigest()[:16],
         rows=tuple(RowFacts(*row, key, tensor.nbytes, is_named_for_inf(row)) for row, (key, tensor) in rows.items()),
+        has_broken_companion=any(each.checkpoint is None or damage(each.checkpoint) for each in companions),
     )
     return _with_verdict(record, checkpoint, job)
 

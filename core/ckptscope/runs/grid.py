@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ckptscope.runs.members import Member
 from ckptscope.runs.records import Figures, RowFacts
@@ -23,6 +23,23 @@ def _cached(member: Member) -> Sequence[Figures | None]:
     return record.figures if record.measured_from == member.previous.record.stamp else ()
 
 
+def _in_order(rows: Iterable[RowName]) -> list[RowName]:
+    """As the files have them, but numbered layers by number: safetensors puts layers.10 before layers.2."""
+    first_seen: dict[str, int] = {}
+
+    def place(row: RowName) -> list[tuple[int, int]]:
+        steps, prefix = [(PURPOSES.index(row[0]), 0)], str(row[0])
+        for part in row[1].split("."):
+            is_number = part.isdecimal() and len(part) < 10
+            # Numbered siblings stand together, where the first of them stood.
+            at = first_seen.setdefault(f"{prefix}.{'' if is_number else part}", len(first_seen))
+            steps.append((at, int(part) if is_number else 0))
+            prefix = f"{prefix}.{part}"
+        return steps
+
+    return sorted(rows, key=place)
+
+
 class Grid:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
@@ -33,6 +50,8 @@ class Grid:
                 rows = self._rows[member] = {(row.purpose, row.name): row for row in member.record.rows}
                 pairs = zip(rows, _cached(member), strict=False)
                 self._figures[member] = {row: found for row, found in pairs if found}
+        self._facts = {row: facts for rows in self._rows.values() for row, facts in rows.items()}
+        self._order = _in_order(self._facts)
 
     def has_row(self, member: Member, row: RowName) -> bool:
         return row in self._rows[member]
@@ -89,12 +108,8 @@ class Grid:
         )
 
     def layers(self) -> tuple[Layer, ...]:
-        """The weights first, each in the order of its file."""
-        every: dict[RowName, RowFacts] = {}
-        for rows in self._rows.values():
-            every |= rows
-        ordered = sorted(every, key=lambda row: PURPOSES.index(row[0]))
-        return tuple(self._layer(row, every[row]) for row in ordered)
+        """The weights first."""
+        return tuple(self._layer(row, self._facts[row]) for row in self._order)
 
     def first_non_finite(self, layers: Sequence[Layer]) -> NonFinite | None:
         suspects = [layer for layer in layers if any(layer.nans) or any(layer.infinities)]

@@ -27,7 +27,8 @@ class Examined(NamedTuple):
     @property
     def is_being_written(self) -> bool:
         has_changed = self.stamp.digest != self.record.stamp
-        return has_changed or (self.record.kind in ("damaged", "foreign") and self.stamp.is_recent)
+        is_incomplete = self.record.kind in ("damaged", "foreign") or self.record.has_broken_companion
+        return has_changed or (is_incomplete and self.stamp.is_recent)
 
 
 @dataclass(eq=False)

@@ -52,3 +52,5 @@ class Record:
     rows: tuple[RowFacts, ...] = ()
     figures: tuple[Figures | None, ...] = ()
     measured_from: str = ""
+    # A trainer writes the optimizer after the weights, so this may only mean that it has not finished.
+    has_broken_companion: bool = False

@@ -46,7 +46,7 @@ def holds_weights(checkpoint: Checkpoint) -> bool:
     )
 
 
-def rows_of(checkpoint: Checkpoint) -> dict[Row, Keyed]:
+def _own_rows(checkpoint: Checkpoint) -> dict[Row, Keyed]:
     """A lone number outside the weights, such as the loss, is in the list and has no row."""
     census = checkpoint.census
     holder = f"{census.model[0].name}." if len(census.model) == 1 else ""
@@ -61,4 +61,15 @@ def rows_of(checkpoint: Checkpoint) -> dict[Row, Keyed]:
         while row in found:  # Different keys may read the same when joined by dots.
             row = Row(purpose, f"{row.name} (again)")
         found[row] = Keyed(key, tensor)
+    return found
+
+
+def rows_of(checkpoint: Checkpoint) -> dict[Row, Keyed]:
+    """With those of a folder's optimizer and further models, under the names that the tree gives them."""
+    found = _own_rows(checkpoint)
+    for file, role, state, _ in checkpoint.folder.companions() if checkpoint.folder else ():
+        if state and role in ("optimizer", "model"):
+            purpose: LayerPurpose = "optimizer" if role == "optimizer" else "model"
+            for key, tensor in _own_rows(state).values():
+                found.setdefault(Row(purpose, f"{file}.{key}"), Keyed(f"{file}.{key}", tensor))
     return found

@@ -53,7 +53,7 @@ def _number(value: object) -> Number | None:
 
 def _numbers_in(holder: object, prefix: str, weights: set[int], depth: int) -> Iterator[tuple[str, Number]]:
     """Nearest the top first. `weights` are the ids of the state dicts, whose one-element tensors are layers."""
-    inner = []
+    inner, rates = [], list[tuple[str, Number]]()
     for key, value in members_of(holder).items():
         if not isinstance(key, str) or key in _OF_DEEPSPEED:
             continue
@@ -62,9 +62,11 @@ def _numbers_in(holder: object, prefix: str, weights: set[int], depth: int) -> I
         if (number := _number(value)) is not None:
             yield prefix + key, number
         elif is_optimizer(value) or (isinstance(value, list) and value and is_optimizer(value[0])):
-            yield from _learning_rate(value[0] if isinstance(value, list) else value)
+            rates += _learning_rate(value[0] if isinstance(value, list) else value)
         elif depth and id(value) not in weights and not _SETTINGS.search(key):
             inner.append((key, value))
+    # After the holder's own numbers, so that an `lr` which was saved beside the optimizer wins.
+    yield from rates
     for key, value in inner:
         if key == "optimizer_history" and isinstance(value, list) and value:  # fairseq's.
             value = value[-1]

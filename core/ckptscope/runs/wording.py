@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import re
+from itertools import compress
 
 from ckptscope.base.text import counted, listed
 from ckptscope.runs.results import History, Layer, Number, RunCheckpoint
@@ -38,8 +39,10 @@ def non_finite_text(layer: Layer, at: int) -> str:
 
 def alarm_counts(history: History) -> list[int]:
     """For each checkpoint, how many of its tensors are known to hold NaN or Inf."""
-    suspects = [layer for layer in history.layers if any(layer.nans) or any(layer.infinities)]
-    return [sum(layer.is_alarming(at) for layer in suspects) for at in range(len(history.checkpoints))]
+    places, counts = range(len(history.checkpoints)), collections.Counter[int]()
+    for layer in history.layers:
+        counts.update({*compress(places, layer.nans), *compress(places, () if layer.expects_inf else layer.infinities)})
+    return [counts[at] for at in places]
 
 
 def verdict_text(checkpoint: RunCheckpoint, alarms: int = 0) -> str:
@@ -82,6 +85,8 @@ def conclusion(history: History) -> list[str]:
         sentences.append(f"No NaN or Inf in the tensors of {counted(count, 'checkpoint')}{but}.")
     if growth := history.largest_growth:
         sentences.append(f"The norm of {growth.key} grew {growth.factor:.3g}× at {_at(history, growth.checkpoint)}.")
+    if faulty := [each.name for each in history.checkpoints if each.state == "whole" and each.severity == "error"]:
+        sentences.append(f"The weights can be read, but check finds an error, in {listed(faulty)}.")
     if history.unread:
         sentences.append(f"Not read, or not all of it: {listed(history.unread)}.")
     return sentences
