@@ -9,7 +9,7 @@ import ckptscope
 from ckptscope.base.errors import Cancelled
 from ckptscope.runs.results import Layer
 from ckptscope_gui.run import heat
-from support import files, runs
+from support import files, runs, training_folders
 
 
 @pytest.fixture
@@ -236,6 +236,24 @@ def test_a_run_is_told_from_a_checkpoints_folder(user, tmp_path):
     for _ in range(3):
         user.window.commands["close"].trigger()
     assert desk.start_page.isVisible()
+
+
+def test_trainer_folders_open_at_their_optimizer_and_are_remapped_whole(user, tmp_path):
+    for step in (1, 2):
+        training_folders.trainer_folder(tmp_path / f"exp/checkpoint-{step}")
+    page = opened(user, tmp_path / "exp")
+    assert len(page.grid.view.cells.layers) == 2
+    user.window.commands["run_with_optimizer"].trigger()
+    click_cell(user, page, "optimizer.pt.state.1.exp_avg", "checkpoint-1")
+    user.window.commands["next_checkpoint"].trigger()
+    user.settle()
+    assert user.document.name == "checkpoint-2"
+    assert user.space.tree.current_row().key == "optimizer.pt.state.1.exp_avg"
+    user.window.commands["show_run"].trigger()
+    user.click(page.controls.remap_button)
+    user.click(user.dialog().accept_button)
+    user.settle()
+    assert len(torch.load(tmp_path / "exp-remapped/checkpoint-2/optimizer.pt")["state"]) == 2
 
 
 def layer(norms, nans=None, infinities=None, expects_inf=False):

@@ -92,6 +92,7 @@ class GridPane(QWidget):
         self.with_optimizer.toggled.connect(self._rearrange)
         self.view.moved.connect(self._on_moved)
         self.view.steered.connect(self._note_steering)
+        self.view.resized.connect(self._keep_in_view)
         theme.changed.connect(self._arrange)
 
     @property
@@ -160,6 +161,10 @@ class GridPane(QWidget):
         self._key.update()
         self._whole.update()
         self._describe()
+
+    def _keep_in_view(self) -> None:
+        if not self._is_steered:
+            self.view.go_to(self.view.currentIndex())
 
     def _note_steering(self) -> None:
         self._is_steered = True

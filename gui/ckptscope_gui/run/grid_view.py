@@ -25,6 +25,7 @@ from ckptscope_gui.widgets import RIGHT, scaled_font
 from ckptscope_resources.palettes import DARK, LIGHT
 
 _NARROWEST, _WIDEST = 4, 110
+_NARROWEST_TEXT = 36
 _CURVE_HEIGHT = 40
 _PADDING = 8
 _CENTRE = Qt.AlignmentFlag.AlignCenter
@@ -45,7 +46,9 @@ class _Cells(QStyledItemDelegate):
         ground = view.cells.colour(index.row(), index.column())
         painter.save()
         painter.fillRect(box.adjusted(0, 0, -1 if box.width() > 12 else 0, -1), ground)
-        if box.width() > 24:
+        # In narrow columns only a few numbers would fit, and would seem to stand out.
+        is_alarm = view.cells.heat[index.row(), index.column()] == heat.ALARM
+        if box.width() > (_NARROWEST_TEXT // 2 if is_alarm else _NARROWEST_TEXT):
             text = view.cells.text(index.row(), index.column())
             painter.setFont(view.small_font)
             # A number that was cut short would read as another.
@@ -167,6 +170,7 @@ class GridView(QTableView):
     chosen = Signal()
     moved = Signal()
     steered = Signal()
+    resized = Signal()
 
     def __init__(self, theme: Theme) -> None:
         super().__init__()
@@ -213,6 +217,7 @@ class GridView(QTableView):
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         self._fit()
+        self.resized.emit()
 
     def currentChanged(self, current: AnyIndex, previous: AnyIndex) -> None:
         super().currentChanged(current, previous)

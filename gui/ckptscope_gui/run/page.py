@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtGui import QShowEvent
+from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QLayout, QSplitter, QWidget
 
 from ckptscope.base.text import listed
@@ -69,7 +69,7 @@ class RunPage(QWidget):
         """What a remap or an export applies to: the selection, or with none, the whole run."""
         return self.list.selected() or list(self.list.checkpoints)
 
-    def showEvent(self, event: QShowEvent) -> None:
+    def resizeEvent(self, event: QResizeEvent) -> None:
         self._split()
 
     def _follow_run(self) -> None:
@@ -97,7 +97,7 @@ class RunPage(QWidget):
         tone: Tone = "good" if history.values_read and history.layers else "note"
         if history.first_non_finite:
             tone = "error"
-        elif history.largest_growth or any(each.state == "damaged" for each in history.checkpoints):
+        elif history.largest_growth or any(each.severity == "error" for each in history.checkpoints):
             tone = "warning"
         sentences = wording.conclusion(history)
         if self.run.stopped:
