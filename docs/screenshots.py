@@ -50,6 +50,26 @@ def training_checkpoint(path: Path) -> str:
     return str(path)
 
 
+def training_run(folder: Path) -> str:
+    """One weight is made to grow, and then to overflow. Training spreads that by itself."""
+    folder.mkdir()
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 12)
+    optimizer, batch = torch.optim.AdamW(model.parameters(), 3e-3), torch.rand(2, 8, 32)
+    for step in range(500, 10_001, 500):
+        optimizer.zero_grad()
+        (loss := (model(batch) - batch).square().mean()).backward()
+        optimizer.step()
+        weight = model.layers[7].linear1.weight.data
+        if 6000 <= step <= 7000:
+            weight *= 12
+        if step == 7500:
+            weight[3, 4] = float("inf")
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step, "loss": loss.item()}
+        torch.save(state, folder / f"step_{step}.pt")
+    return str(folder)
+
+
 def main(scratch: Path, gpu_python: str) -> None:
     os.environ.update(XDG_CONFIG_HOME=str(scratch), XDG_CACHE_HOME=str(scratch))
     app, window = QApplication([]), MainWindow(ProcessService(launch_local()))
@@ -103,6 +123,9 @@ def main(scratch: Path, gpu_python: str) -> None:
     key = "state_dict.module.layers.1.linear1.weight"
     take("tensor", settle, do["show_tensor"].trigger, lambda: desk.workspace.tree.reveal((key,)))
     take("findings", do["theme_dark"].trigger, do["show_findings"].trigger)
+    for document in list(desk.workspaces):
+        document.close()
+    take("run", do["theme_light"].trigger, lambda: desk.open_location(training_run(scratch / "exp1")))
     window.close()
     app.quit()
 

@@ -8,7 +8,7 @@ import pytest
 
 import ckptscope
 from ckptscope.saving.sample import make_sample
-from support import files
+from support import files, runs
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +28,7 @@ def test_the_example_runs(tmp_path, language, code):
     files.save(files.weights(), tmp_path / "gpu.pth", "cuda:0")
     files.save(files.training_checkpoint("module."), tmp_path / "training.pth", "cuda:0")
     files.sharded(tmp_path / "sharded", files.weights(), tag="cuda:0")
+    runs.diverging(tmp_path / "run")
     (tmp_path / "net.py").write_text(NET)
     (tmp_path / "load.py").write_text(LOAD)
     if language == "python":
