@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -100,10 +101,13 @@ class TraceRecord:
             driver=self._driver_bytes,
             devices={name: DeviceUsage(each.allocated, each.reserved) for name, each in self._devices.items()},
         )
-        # The worker's own samples may arrive after a later one of ours.
-        if self.samples and at < self.samples[-1].time:
-            sample = replace(sample, time=self.samples[-1].time)
-        self.samples.append(sample)
+        # The worker's own sample may arrive after later ones of ours, whose figures for the devices are then stale.
+        place = bisect.bisect_right(self.samples, at, key=lambda each: each.time)
+        later = [
+            replace(each, allocated=sample.allocated, reserved=sample.reserved, devices=sample.devices)
+            for each in self.samples[place:]
+        ]
+        self.samples[place:] = [sample, *later]
 
     def sample(self) -> None:
         before, now = self._cells.tolist(), time.perf_counter_ns()
