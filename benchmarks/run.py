@@ -154,6 +154,7 @@ def streaming(bench: Bench) -> None:
 def merge(bench: Bench) -> None:
     """DeepSpeed's time includes its imports, and unlike ours no sync."""
     script = (
+        "import os; os.environ['TQDM_DISABLE'] = '1'; "
         "import sys, torch; from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as get; "
         "torch.save(get(sys.argv[1]), sys.argv[2])"
     )
