@@ -15,7 +15,6 @@ from ckptscope_gui.widgets import Table, plain_tip
 from ckptscope_gui.wording import without_flags
 
 _MOST_SCALARS = 6
-_NAME = 1
 _MARGINS = QSize(20, 4)
 
 
@@ -102,6 +101,8 @@ class CheckpointList(Table):
         for item, each, alarm in zip(self.items(), checkpoints, alarms, strict=True):
             tones = {"error": colors.error, "warning": colors.warning}
             plain = colors.muted if each.state == "writing" else colors.text
-            item.setForeground(verdict, QColor(colors.alarm if alarm else tones.get(each.severity, plain)))
-            for at in (_NAME, verdict):
-                item.setToolTip(at, _tip(each))
+            ink, tip = colors.alarm if alarm else tones.get(each.severity, plain), _tip(each)
+            # Every column, since a new scalar moves the verdict along.
+            for at in range(len(columns)):
+                item.setForeground(at, QColor(ink if at == verdict else plain))
+                item.setToolTip(at, tip)
