@@ -78,6 +78,20 @@ def test_a_dropped_run_says_which_layer_blew_up_and_when(start, folder):
     assert user.window.minimumSizeHint().height() <= 500
 
 
+def test_when_nan_is_everywhere_at_once_the_layer_that_had_grown_is_named(user, folder):
+    (folder / "step_400.pt").unlink()
+    page = opened(user, folder)
+    assert page.answer.text.text().startswith("The norm of model.2.weight grew")
+    assert page.grid.current().key == "model.2.weight"
+    assert page.grid.current().checkpoint.step == 200
+
+
+@pytest.mark.parametrize("name", ["checkpoint-1/model.pt", "epoch_1.pth", "version_0/checkpoints/epoch=0-step=9.ckpt"])
+def test_a_run_that_has_only_just_begun_opens_as_one(user, tmp_path, name):
+    runs.save(tmp_path / "exp", name, runs.weights_at(1))
+    assert column(opened(user, tmp_path / "exp"), "Verdict") == ["OK"]
+
+
 def test_a_click_opens_the_tensor_and_next_keeps_the_tree_as_it_is(user, folder):
     page, desk = opened(user, folder), user.window.desk
     click_cell(user, page, "2.weight", "step_200.pt")

@@ -71,6 +71,15 @@ def _at(history: History, name: str) -> str:
     return name if checkpoint.step is None or is_in_name else f"{name} (step {checkpoint.step:,})"
 
 
+def growth_tells_most(history: History) -> bool:
+    """When NaN is in many tensors at once, the layer that had grown before says more than the first of them."""
+    first, growth = history.first_non_finite, history.largest_growth
+    if not first or not growth:
+        return growth is not None
+    names = [each.name for each in history.checkpoints]
+    return len(first.keys) > 1 and names.index(growth.checkpoint) <= names.index(first.checkpoint)
+
+
 def conclusion(history: History) -> list[str]:
     """Answers "which layer blew up, and when?" in a sentence or a few."""
     sentences = []
@@ -84,7 +93,8 @@ def conclusion(history: History) -> list[str]:
         but = ", apart from masks and the like" if any(layer.expects_inf for layer in history.layers) else ""
         sentences.append(f"No NaN or Inf in the tensors of {counted(count, 'checkpoint')}{but}.")
     if growth := history.largest_growth:
-        sentences.append(f"The norm of {growth.key} grew {growth.factor:.3g}× at {_at(history, growth.checkpoint)}.")
+        grew = f"The norm of {growth.key} grew {growth.factor:.3g}× at {_at(history, growth.checkpoint)}."
+        sentences.insert(0 if growth_tells_most(history) else len(sentences), grew)
     if faulty := [each.name for each in history.checkpoints if each.state == "whole" and each.severity == "error"]:
         sentences.append(f"The weights can be read, but check finds an error, in {listed(faulty)}.")
     if history.unread:

@@ -113,8 +113,7 @@ def culprit(history: History) -> tuple[Layer, int] | None:
     """The layer and the column that best answer "which layer blew up, and when?"."""
     column = {checkpoint.name: at for at, checkpoint in enumerate(history.checkpoints)}
     first, growth = history.first_non_finite, history.largest_growth
-    # When NaN is everywhere at once, the layer that had grown before says more than the first of the file.
-    if growth and (not first or (len(first.keys) > 1 and column[growth.checkpoint] <= column[first.checkpoint])):
+    if growth and wording.growth_tells_most(history):
         key, at = growth.key, column[growth.checkpoint]
     elif first:
         key, at = first.keys[0], column[first.checkpoint]
