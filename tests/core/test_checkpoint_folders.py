@@ -11,6 +11,7 @@ import ckptscope
 from ckptscope.errors import CkptscopeError
 from ckptscope.model.contents.tree import Tree
 from support import files, runs
+from support.systems import needs_links
 from support.training_folders import contents, trainer_folder
 
 
@@ -83,6 +84,31 @@ def test_a_remap_in_place_keeps_every_other_file(folder):
     after = contents(folder)
     assert {name for name in {*before, *after} if before.get(name) != after.get(name)} == {"optimizer.pt"}
     assert os.listdir(folder.parent) == [folder.name]
+
+
+@needs_links
+def test_a_remap_in_place_keeps_links_working_and_what_they_lead_to_unchanged(folder, tmp_path):
+    cache = tmp_path / "cache"
+    (cache / "blobs").mkdir(parents=True)
+    (cache / "blobs" / "text").write_text("{}")
+    files.save(files.weights(), cache / "blobs" / "weights", "cuda:0")
+    for name in ("tokenizer", "ema", ".cache"):
+        (place := cache / "snapshots" / "1" / name).mkdir(parents=True)
+        (place / "config.json").symlink_to("../../../blobs/text")
+        (folder / name).symlink_to(place, target_is_directory=True)
+    (folder / "ema" / "pytorch_model.bin").symlink_to("../../../blobs/weights")
+    (folder / "notes.json").symlink_to("config.json")
+    before = contents(cache)
+
+    result = ckptscope.remap(folder, folder, "cpu", force=True)
+
+    assert contents(cache) == before
+    assert {path.name for path in folder.iterdir() if path.is_symlink()} == {"tokenizer", ".cache", "notes.json"}
+    assert os.readlink(folder / "notes.json") == "config.json"
+    for name in ("tokenizer", "ema", ".cache"):
+        assert (folder / name / "config.json").read_text() == "{}"
+    assert files.tags_of(folder / "ema" / "pytorch_model.bin") == {"cpu"}
+    assert ("ema", "ema/pytorch_model.bin") in [remark.keys for remark in result.remarks]
 
 
 def test_a_folder_that_holds_other_checkpoints_is_never_replaced(folder):

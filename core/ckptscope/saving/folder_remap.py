@@ -21,6 +21,7 @@ from ckptscope.model.placement import Placement
 from ckptscope.model.tensors import Storage
 from ckptscope.saving.atomic import atomic_folder, copy_file, local_destination, rehearse
 from ckptscope.saving.checks import refusal_of, spare_the_original, warn_of_failed_records, what_stays
+from ckptscope.saving.in_place import keep_in_place, links_above
 from ckptscope.saving.ledger import Ledger, Reason
 from ckptscope.saving.remainders import enter_remap_losses
 from ckptscope.saving.results import Move, Remark, Remarks, SaveResult
@@ -31,6 +32,7 @@ from ckptscope.storage.sources import ByteSource
 
 _APART = Reason("Not copied, being another checkpoint or a tool's own folder", is_asked=True)
 _NO_FILE = Reason("Not copied, being a broken link or no regular file")
+_UNLINKED = "No longer a link, so that what it led to stays as it was"
 _RNG_STAYS = "Kept on the CPU, because RNG state can only be restored from a CPU tensor"
 
 
@@ -56,19 +58,6 @@ def _enter(remarks: tuple[Remark, ...], into: Remarks, file: str) -> None:
         add = into.warn if remark.is_warning else into.add
         for key in remark.keys or ("",):
             add(remark.text, ".".join(filter(None, (file, key))))
-
-
-def _link(old: str, new: str) -> None:
-    """Gives a file a second name, so that replacing its folder leaves it as it is."""
-    if os.path.islink(old):
-        os.symlink(os.readlink(old), new)
-        return
-    try:
-        os.link(old, new)
-    except OSError:
-        shutil.copy2(old, new)
-        with open(new, "rb") as copy, contextlib.suppress(OSError):
-            os.fsync(copy.fileno())
 
 
 class FolderRemap:
@@ -187,17 +176,15 @@ class FolderRemap:
     def _fill(self, target: str, carried: dict[str, ByteSource], *, in_place: bool, verify: bool) -> int:
         """Returns the size of the files."""
         job, root, size = self._job, self._folder.location, 0
-        for name in self._folder.listing.folders:
+        if in_place:
+            keep_in_place(root, target, self._folder.listing, self._rewrites, self._kept_in_place())
+        for name in () if in_place else self._folder.listing.folders:
             os.makedirs(os.path.join(target, name), exist_ok=True)
         for name, (checkpoint, placement) in self._rewrites.items():
             path = os.path.join(target, name)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             size += write_remapped(checkpoint, placement, path, False, verify, job)
         if in_place:
-            for name in carried:
-                _link(os.path.join(root, name), os.path.join(target, name))
-            for name in self._kept_in_place():
-                shutil.copytree(os.path.join(root, name), os.path.join(target, name), True, copy_function=_link)
             # The Trainer deletes the checkpoints whose folders seem oldest.
             shutil.copystat(root, target)
         else:
@@ -217,6 +204,8 @@ class FolderRemap:
         kept = self._kept_in_place() if in_place else []
         for apart in (each for each in self._folder.listing.apart if each not in kept):
             self._ledger.leave_out(_APART, apart)
+        for link in links_above(self._folder.location, self._rewrites) if in_place else ():
+            self._ledger.notes.add(_UNLINKED, link)
         with contextlib.ExitStack() as opened:
             carried = self._carried(opened)
             names = self._names(carried, kept)
