@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TypeVar, overload
 
 from ckptscope.api.machines import Machines
 from ckptscope.api.opening import (
@@ -20,6 +20,7 @@ from ckptscope.api.opening import (
     optional_path,
     optional_text,
 )
+from ckptscope.api.several import Reports, check_each
 from ckptscope.base.errors import Unreadable
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
@@ -27,9 +28,6 @@ from ckptscope.findings import report as reporting
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.storage import sources
-
-if TYPE_CHECKING:
-    from ckptscope.api.several import Reports
 
 S = TypeVar("S", bound=Source)
 
@@ -154,6 +152,4 @@ def check(
 
     if not isinstance(path, (list, tuple, Iterator)):
         return check_one(path)
-    from ckptscope.api.several import check_each
-
     return check_each(list(path), check_one)
