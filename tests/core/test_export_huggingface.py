@@ -149,6 +149,19 @@ def test_an_adapter_keeps_its_name_and_is_one_file(tmp_path, out):
     assert set(contents(out)) == {"adapter_config.json", "adapter_model.safetensors"}
 
 
+@pytest.mark.parametrize("safe", [True, False])
+def test_peft_gives_equal_logits_from_an_exported_adapter(tmp_path, out, safe):
+    peft = pytest.importorskip("peft")
+    base = save_model(tmp_path / "base", tie_word_embeddings=True)
+    # These make the adapter hold the tied embedding and head too, which PEFT does not tie again.
+    config = peft.LoraConfig(target_modules=["q_proj", "embed_tokens", "lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(loaded(base), config).eval()
+    model.save_pretrained(tmp_path / "adapter", safe_serialization=safe)
+    export(tmp_path / "adapter", out, max_shard_size=10)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(loaded(base), out)), logits(model))
+    assert not torch.equal(logits(loaded(base)), logits(model))
+
+
 def test_a_folder_is_cast_in_place(tmp_path):
     source = save_model(tmp_path / "source", dtype=torch.float16)
     export(source, source, dtype="float32", force=True)
