@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -11,7 +13,7 @@ import ckptscope
 from ckptscope.errors import CkptscopeError
 from ckptscope.model.contents.tree import Tree
 from support import files, runs
-from support.systems import needs_links
+from support.systems import needs_links, not_on_windows
 from support.training_folders import contents, trainer_folder
 
 
@@ -109,6 +111,35 @@ def test_a_remap_in_place_keeps_links_working_and_what_they_lead_to_unchanged(fo
         assert (folder / name / "config.json").read_text() == "{}"
     assert files.tags_of(folder / "ema" / "pytorch_model.bin") == {"cpu"}
     assert ("ema", "ema/pytorch_model.bin") in [remark.keys for remark in result.remarks]
+
+
+@not_on_windows("a folder that a process is in cannot be replaced")
+def test_a_remap_in_place_from_inside_the_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    ckptscope.remap(".", ".", "cpu", force=True)
+    assert files.tags_of("optimizer.pt") == {"cpu"}
+    assert "cd " not in files.run("remap", ".", "../copy", "--to", "cuda:0").stdout
+    assert 'cd "$PWD"' in files.run("remap", ".", ".", "--to", "cuda:0", "--force").stdout
+
+
+INTERRUPTED = """
+import signal, sys
+from ckptscope import cli
+from ckptscope.saving import folder_remap
+
+number, copy = getattr(signal, sys.argv.pop()), folder_remap.copy_file
+signal.signal(number, signal.SIG_IGN if sys.argv.pop() == "nohup" else signal.SIG_DFL)
+folder_remap.copy_file = lambda *arguments: (copy(*arguments), signal.raise_signal(number))
+cli.main()
+"""
+
+
+@not_on_windows("Windows has no such signals")
+@pytest.mark.parametrize(("name", "start"), [("SIGTERM", ""), ("SIGHUP", ""), ("SIGHUP", "nohup")])
+def test_a_signal_leaves_no_half_written_folder(folder, tmp_path, name, start):
+    command = ["remap", folder, tmp_path / "copy", "--to", "cpu"]
+    subprocess.run([sys.executable, "-c", INTERRUPTED, *command, start, name], capture_output=True, check=False)
+    assert sorted(os.listdir(tmp_path)) == ([folder.name, "copy"] if start else [folder.name])
 
 
 def test_a_folder_that_holds_other_checkpoints_is_never_replaced(folder):

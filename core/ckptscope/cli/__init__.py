@@ -92,6 +92,9 @@ def _run() -> int:
 def main() -> NoReturn:
     # As an exception, so that temporary files and workers are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So is a closed terminal or a dropped ssh connection, except under nohup.
+    if (hang_up := getattr(signal, "SIGHUP", None)) and signal.getsignal(hang_up) == signal.SIG_DFL:
+        signal.signal(hang_up, signal.default_int_handler)
     prepare_streams()
     if sys.argv[1:2] == [STOP_PARSING]:
         del sys.argv[1]

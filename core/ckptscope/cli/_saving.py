@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import os
+
 from ckptscope.base.text import counted, format_bytes
 from ckptscope.cli._shared import print_json, say, warn
 from ckptscope.saving.results import SaveResult
+from ckptscope.storage.sources import lies_in
+
+
+def _replaced_the_shells_folder(destination: str) -> bool:
+    try:
+        return bool(destination) and lies_in(os.getcwd(), destination)
+    except OSError:
+        return False
 
 
 def print_saved(result: SaveResult, as_json: bool) -> None:
@@ -20,3 +30,5 @@ def print_saved(result: SaveResult, as_json: bool) -> None:
     renames = [] if result.destination else [f"{old} -> {new}" for old, new in result.renamed[:10] if old != new]
     for line in (*renames, *result.moves, *(remark.line for remark in result.remarks)):
         say(f"  {line}")
+    if _replaced_the_shells_folder(result.destination):
+        say('  Your shell is still in the folder that was replaced, which now looks empty; run cd "$PWD".')

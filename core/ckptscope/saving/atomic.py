@@ -204,6 +204,18 @@ def _check_replaceable(path: str, shown: str, names: list[str], force: bool) -> 
 
 
 @contextlib.contextmanager
+def _staying_in(folder: str) -> Iterator[None]:
+    """A process that works in a replaced folder would be left in the deleted one."""
+    here = ""
+    with contextlib.suppress(OSError):
+        here = os.getcwd()
+    yield
+    if here and sources.lies_in(here, folder):
+        with contextlib.suppress(OSError):
+            os.chdir(here)
+
+
+@contextlib.contextmanager
 def atomic_folder(path: str, names: list[str], size: int, force: bool) -> Iterator[str]:
     """Yields a folder to fill with `names`. An old folder is replaced only if it has no other files."""
     shown, path = path, os.path.realpath(path)
@@ -225,7 +237,8 @@ def atomic_folder(path: str, names: list[str], size: int, force: bool) -> Iterat
             with _blaming_holders(temporary, path):
                 if os.path.exists(path):
                     _inherit_all(temporary, path)
-                    renames.replace_folder(temporary, path, check)
+                    with _staying_in(path):
+                        renames.replace_folder(temporary, path, check)
                 else:
                     renames.rename(temporary, path)
             system.sync_folder(os.path.dirname(path))
