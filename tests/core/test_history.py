@@ -8,9 +8,11 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import save_file
 
 import ckptscope
+from ckptscope.cli import history as history_command
 from support import files, runs, training_folders
 
 
@@ -227,6 +229,16 @@ def test_the_command_line(tmp_path):
     assert "First NaN or Inf: step_400.pt, in model.2.weight." in text
     assert "The norm of model.2.weight grew" in text
     assert "ckptscope history" in ckptscope.check(tmp_path).verdict
+
+
+@pytest.mark.parametrize(("slow_bytes", "lists"), [(0, 2), (1 << 30, 1)])
+def test_the_printed_list_does_not_call_a_checkpoint_with_nan_ok(tmp_path, monkeypatch, slow_bytes, lists):
+    monkeypatch.setattr(history_command, "_SLOW_BYTES", slow_bytes)
+    text = CliRunner().invoke(history_command.command, [str(runs.diverging(tmp_path)), "--no-cache"]).output
+    assert text.count("Verdict") == lists
+    last = {line.split()[1]: line for line in text.splitlines() if line[:1].isdigit() and "step_" in line}
+    assert " OK " in last["step_200.pt"]
+    assert " NaN or Inf in 1 tensor " in last["step_400.pt"]
 
 
 def test_a_folder_whose_optimizer_is_cut_short_is_being_written_and_later_faulty(tmp_path):

@@ -20,6 +20,8 @@ from ckptscope.runs.results import History, Layer
 
 _MOST_SCALARS, _MOST_ROWS, _MOST_COLUMNS = 4, 20, 10
 _WATCH_SECONDS = 2
+# A smaller run is read in a moment, so its list waits for the values.
+_SLOW_BYTES = 256 << 20
 _CELLS: dict[str, Callable[[Layer, int], str]] = {
     "norm": lambda layer, at: wording.number_text(layer.norms[at]),
     "change": lambda layer, at: wording.change_text(layer.changes[at]),
@@ -27,14 +29,18 @@ _CELLS: dict[str, Callable[[Layer, int], str]] = {
 _CAPTIONS = {"norm": "Norm of each layer", "change": "Change of each layer since the checkpoint before"}
 
 
+def _verdicts(history: History) -> list[str]:
+    return list(map(wording.verdict_text, history.checkpoints, wording.alarm_counts(history)))
+
+
 def _print_list(history: History) -> None:
-    scalars = wording.scalar_columns(history, _MOST_SCALARS)
+    scalars, verdicts = wording.scalar_columns(history, _MOST_SCALARS), _verdicts(history)
     rows = [["#", "Checkpoint", "Verdict", "Step", "Epoch", *scalars, "Size", "Devices"]]
     for number, each in enumerate(history.checkpoints, 1):
         name = f"{each.name} ({listed(each.aliases)})" if each.aliases else each.name
         numbers = map(wording.number_text, (each.step, each.epoch, *map(each.scalars.get, scalars)))
         devices = listed(each.devices, 2) or "–"
-        rows.append([str(number), name, wording.verdict_text(each), *numbers, format_bytes(each.size), devices])
+        rows.append([str(number), name, verdicts[number - 1], *numbers, format_bytes(each.size), devices])
     shared.say(*shared.table_lines(rows, left=3))
     for each in history.checkpoints:
         if each.state == "damaged":
@@ -82,27 +88,28 @@ def _print_grid(history: History, measure: str, everything: bool) -> None:
 
 
 class _Printer:
-    """Prints the list as soon as it is whole, and the grid at the end."""
+    """Prints a large run's list before its values are read, and again if they change a verdict."""
 
     def __init__(self, measure: str, everything: bool, as_json: bool) -> None:
         self._measure, self._everything, self._as_json = measure, everything, as_json
-        self._has_listed = False
+        self._listed: list[str] | None = None
 
-    def update(self, history: object) -> None:
-        if isinstance(history, History) and history.layers and not self._has_listed and not self._as_json:
-            self._has_listed = True
+    def update(self, history: History) -> None:
+        if history.layers and self._listed is None and sum(each.size for each in history.checkpoints) > _SLOW_BYTES:
+            self._listed = _verdicts(history)
             _print_list(history)
 
     def finish(self, history: History) -> None:
         if self._as_json:
             shared.print_json(history)
         else:
-            if not self._has_listed:
+            if self._listed != _verdicts(history):
+                if self._listed is not None:
+                    shared.say("", "With the values read:")
                 _print_list(history)
             if history.layers:
                 _print_grid(history, self._measure, self._everything)
             shared.say("", *wording.conclusion(history))
-        self._has_listed = False
         sys.stdout.flush()
 
 
