@@ -12,7 +12,7 @@ import torch
 import ckptscope
 from ckptscope.errors import CkptscopeError
 from ckptscope.model.contents.tree import Tree
-from support import files, runs
+from support import files, rank_files, runs
 from support.systems import needs_links, not_on_windows
 from support.training_folders import contents, trainer_folder
 
@@ -205,3 +205,17 @@ def test_a_runs_list_has_the_devices_of_the_companions(folder):
     [listed] = ckptscope.history(folder.parent).checkpoints
     assert listed.devices == ("cpu", "cuda:0")
     assert listed.needs == ("cuda:0",)
+
+
+def test_the_devices_of_a_trainers_ranks_are_checked_and_listed(tmp_path):
+    folder = tmp_path / "run" / "checkpoint-1"
+    rank_files.zero(folder, [{"w": torch.ones(4, 4)}], 2, 2, tag="cuda:{}")
+    (folder / "trainer_state.json").write_text('{"global_step": 1}')
+    [found] = ckptscope.check(folder, on="cuda:0").findings
+    assert (found.code, found.companion) == ("device-missing", f"global_step1/{rank_files.optimizer_file(1)}")
+    [listed] = ckptscope.history(runs.aged(folder.parent)).checkpoints
+    assert listed.devices == ("cuda:0", "cuda:1")
+    assert listed.needs == ("cuda:0", "cuda:1")
+    assert f"remap {folder} fixed --to cpu" in ckptscope.check(folder, on="cpu").fix_command
+    ckptscope.remap(folder, tmp_path / "fixed", "cpu")
+    assert not codes(tmp_path / "fixed")

@@ -52,6 +52,12 @@ def _advised(found: Finding, advice: str) -> Finding:
     return replace(found, advice=advice, remedy="", fix=None, snippet="")
 
 
+def _devices(subject: Subject) -> Iterator[Finding]:
+    for found in devices.find(subject):
+        advice = f"{devices.unusable_gpu(subject)} {_MAPPED}".strip() if found.stops_load else found.advice
+        yield replace(found, advice=advice, snippet="")
+
+
 def _of_state(subject: Subject, companion: Companion) -> Iterator[Finding]:
     yield from (_advised(found, _DANGER) for found in danger.find(subject))
     for found in (*container.find(subject), *zero_filled.find(subject)):
@@ -61,9 +67,7 @@ def _of_state(subject: Subject, companion: Companion) -> Iterator[Finding]:
     yield from (_advised(found, _REFUSED) for found in _refusals(subject, companion))
     # The arguments name the device that was trained on, and nothing loads them.
     if companion.role != "training arguments":
-        for found in devices.find(subject):
-            advice = f"{devices.unusable_gpu(subject)} {_MAPPED}".strip() if found.stops_load else found.advice
-            yield replace(found, advice=advice, snippet="")
+        yield from _devices(subject)
 
 
 def _of_companion(subject: Subject, companion: Companion) -> Iterator[Finding]:
@@ -93,9 +97,16 @@ def _named(alike: list[tuple[Companion, Finding]]) -> Finding:
     )
 
 
+def _of_files(subject: Subject, folder: Folder) -> Iterator[tuple[Companion, Finding]]:
+    # The merged weights are on the CPU, but a resumed run reads the ranks' own files.
+    for file, rank in subject.checkpoint.members.items() if subject.checkpoint.container.has_ranks else ():
+        yield from ((Companion(file, "rank shard", rank), found) for found in _devices(subject.about(rank)))
+    for companion in folder.companions(subject.job):
+        yield from ((companion, found) for found in _of_companion(subject, companion))
+
+
 def find(subject: Subject, folder: Folder) -> Iterator[Finding]:
     groups: dict[tuple[str, ...], list[tuple[Companion, Finding]]] = {}
-    for companion in folder.companions(subject.job):
-        for found in _of_companion(subject, companion):
-            groups.setdefault((companion.role, found.code, found.severity, found.title), []).append((companion, found))
+    for companion, found in _of_files(subject, folder):
+        groups.setdefault((companion.role, found.code, found.severity, found.title), []).append((companion, found))
     return map(_named, groups.values())

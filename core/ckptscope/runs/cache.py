@@ -16,7 +16,7 @@ from ckptscope.runs.candidates import Stamp
 from ckptscope.runs.records import Figures, Record, RowFacts
 
 # Raise it when a record's fields or their meaning change.
-_LAYOUT = 2
+_LAYOUT = 3
 _MOST_BYTES = 256 << 20
 _MOST_IN_MEMORY = 2000
 # A file system's clock ticks, and a file that changes twice within a tick keeps its stamp.

@@ -48,11 +48,17 @@ def _is_worth_opening(candidate: Candidate) -> bool:
     return head.startswith(b"PK\3\4") or is_pickle(head) or head[8:10] == b'{"'
 
 
+def _saved_files(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Merged weights say nothing of the devices that the ranks saved on."""
+    weights, *companions = checkpoint.with_companions()
+    return [*(weights.members.values() if weights.container.has_ranks else [weights]), *companions]
+
+
 def _with_verdict(record: Record, checkpoint: Checkpoint, job: Job) -> Record:
     """Of the file alone: asking about this machine's devices would start torch."""
     report = reporting.check(checkpoint, CheckOptions(on="cpu"), lambda: Machine(()), Job(token=job.token))
     if any(found.code == "device-missing" for found in report.findings):
-        needs = sorted(filter(is_accelerator, named_devices(*checkpoint.with_companions())), key=natural_key)
+        needs = sorted(filter(is_accelerator, named_devices(*_saved_files(checkpoint))), key=natural_key)
         record = replace(record, needs=tuple(needs))
     worst = next((f for f in report.findings if f.code != "device-missing" and f.severity != NOTE), None)
     if worst is None:
@@ -69,7 +75,7 @@ def _described(record: Record, checkpoint: Checkpoint, job: Job) -> Record:
     record = replace(
         record,
         format=checkpoint.format,
-        devices=saved_devices(*checkpoint.with_companions()),
+        devices=saved_devices(*_saved_files(checkpoint)),
         scalars=scalars.scalars_of(checkpoint, record.scalars),
     )
     if lost := damage(checkpoint):
