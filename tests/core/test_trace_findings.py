@@ -136,6 +136,21 @@ def test_the_advice_is_the_users_own_line_corrected(traced, case, code, correcte
     assert finding.advice.endswith(finding.corrected.splitlines()[-1])
 
 
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("case", "freeing"),
+    [
+        ("dict_kept", "del checkpoint"),
+        ("dict_kept_by_a_part", "del checkpoint, weights"),
+        ("dict_kept_by_the_caller", "del weights"),
+        ("dict_kept_beside_an_epoch", "del saved"),
+    ],
+)
+def test_the_advice_frees_the_variables_that_hold_the_dict(traced, case, freeing, style):
+    [finding] = [finding for finding in traced.findings(case, style) if finding.code == "dict-kept"]
+    assert finding.corrected.splitlines()[-1] == freeing
+
+
 def test_unregistered_tensors_have_their_sizes_and_cures(traced):
     found = {finding.corrected.partition("  #")[0]: finding.bytes for finding in traced.findings("unregistered")}
     assert found == {

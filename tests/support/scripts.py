@@ -156,6 +156,24 @@ WRONG = {
         del state
         model.load_state_dict(renamed)
     """,
+    "dict_kept_by_a_part": """
+        model = Net().to(device)
+        checkpoint = {"model": torch.load(GPU)}  # ! double-copy dict-kept
+        weights = checkpoint["model"]
+        model.load_state_dict(weights)
+        checkpoint = None
+    """,
+    "dict_kept_by_the_caller": """
+        def read(path):
+            return torch.load(path)  # ! double-copy dict-kept
+        model, weights = Net().to(device), read(GPU)
+        model.load_state_dict(weights)
+    """,
+    "dict_kept_beside_an_epoch": """
+        model = Net().to(device)
+        saved, epoch = torch.load(GPU), 3  # ! double-copy dict-kept
+        model.load_state_dict(saved)
+    """,
     "dict_kept_by_a_trainer": """
         class Trainer:
             def __init__(self):

@@ -90,9 +90,20 @@ class _Explainer:
             return cure._replace(code=f"{cure.code}\n{move}")
         return self._loading_to("cpu", "Load to the host; load_state_dict copies to wherever the model is")
 
+    def _deletion(self) -> str:
+        """Two names for the tensors can go in one statement only where one scope has both."""
+        loaded, given = self._code.target(), Code(self._used.code).filled_from()
+        is_one_scope = (self._landed.file, self._landed.function) == (self._used.file, self._used.function)
+        if is_one_scope and loaded:
+            return f"del {', '.join(dict.fromkeys([loaded, given or loaded]))}"
+        if loaded and given and loaded != given:
+            return f"del {loaded}  # And {given}, which {self._used_at} takes from it."
+        if name := loaded or given:
+            return f"del {name}"
+        return "del checkpoint  # Or whichever variable holds its tensors."
+
     def _freeing(self) -> _Cure:
-        name = self._code.target()
-        freeing = f"del {name}" if name else "del checkpoint  # Or whichever variable holds its tensors."
+        freeing = self._deletion()
         if self._mistake.is_assigned:
             return _Cure("Free it once the model and the optimizer are filled:", freeing)
         code = f"{self._to_the_host().code}\n...  # Fill the model, and any optimizer.\n{freeing}"

@@ -12,9 +12,11 @@ _DEVICE_KEYWORDS = {
     "load_model": "device",
     "safe_open": "device",
     "load_from_checkpoint": "map_location",
+    "load_state_dict_from_url": "map_location",
 }
-_DEVICE_POSITIONS = {"safe_open": 2, "load_model": 3}
-_NOT_TORCH = {"json", "yaml", "pickle", "np", "numpy", "joblib", "self"}
+_DEVICE_POSITIONS = {"safe_open": 2, "load_model": 3, "load_state_dict_from_url": 2}
+# Many libraries have a `load`, and only these are known to take `map_location`.
+_HAVE_TORCHS_LOAD = {"torch", "th", "T", "t", "jit", "serialization", "ckptscope"}
 _MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "type"}
 
 
@@ -22,6 +24,29 @@ def _last_name(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _is_a_known_loader(call: ast.Call) -> bool:
+    """Whether its arguments can be told by their position, and one can be added."""
+    name = _last_name(call.func)
+    if name == "load":
+        return isinstance(call.func, ast.Attribute) and _last_name(call.func.value) in _HAVE_TORCHS_LOAD
+    # Many people have a `load_model` of their own.
+    return name != "load_model" or len(call.args) > _DEVICE_POSITIONS[name]
+
+
+def _device_given(call: ast.Call) -> ast.expr | None:
+    given = [word.value for word in call.keywords if word.arg in ("map_location", "device")]
+    if _is_a_known_loader(call):
+        given += call.args[_DEVICE_POSITIONS.get(_last_name(call.func), 1) :]
+    return next(iter(given), None)
+
+
+def _holder(node: ast.expr) -> ast.expr:
+    """For `state[key]`, that is `state`."""
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node
 
 
 class Code:
@@ -55,11 +80,8 @@ class Code:
         calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
         return [call for call in calls if _last_name(call.func) in names]
 
-    def _loader(self) -> ast.Call | None:
-        for call in self._calls(*_DEVICE_KEYWORDS):
-            if not isinstance(call.func, ast.Attribute) or _last_name(call.func.value) not in _NOT_TORCH:
-                return call
-        return None
+    def _loaders(self) -> list[ast.Call]:
+        return [call for call in self._calls(*_DEVICE_KEYWORDS) if _is_a_known_loader(call) or _device_given(call)]
 
     def _assignment(self, holding: ast.AST | None = None) -> tuple[ast.stmt, ast.expr, ast.expr] | None:
         """The statement, its one target and its value."""
@@ -74,13 +96,14 @@ class Code:
 
     def target(self) -> str | None:
         """What holds the loaded value afterwards: for `state[key] = ...`, that is `state`."""
-        found = self._assignment(holding=self._loader())
-        if found is None:
-            return None
-        target = found[1]
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        return self._text(target)
+        found = self._assignment(holding=next(iter(self._loaders()), None))
+        target = _holder(found[1]) if found else None
+        return self._text(target) if isinstance(target, (ast.Name, ast.Attribute)) else None
+
+    def filled_from(self) -> str | None:
+        """The variable that holds what it gives to `load_state_dict`."""
+        given = (_holder(call.args[0]) for call in self._calls("load_state_dict") if call.args)
+        return next((self._text(node) for node in given if isinstance(node, (ast.Name, ast.Attribute))), None)
 
     def loads_a_whole_model(self) -> bool:
         """Whether the model itself goes wherever its checkpoint is sent."""
@@ -110,21 +133,19 @@ class Code:
 
     def loading_to(self, device: str) -> str | None:
         """With its loader told to put the tensors on `device`."""
-        call = self._loader()
-        if call is None or not (call.args or call.keywords):
-            return None
-        name, value = _last_name(call.func), json.dumps(device)
-        keyword, position = _DEVICE_KEYWORDS[name], _DEVICE_POSITIONS.get(name, 1)
-        given = [word.value for word in call.keywords if word.arg == keyword] + call.args[position : position + 1]
-        if given:
-            is_so_already = isinstance(given[0], ast.Constant) and given[0].value == device
-            return None if is_so_already else self._replaced(self._span(given[0]), value)
-        # Many people have a `load_model` of their own, which need not take a device.
-        if name == "load_model" or any(word.arg is None for word in call.keywords):
-            return None
+        return next(filter(None, (self._sent_to(call, device) for call in self._loaders())), None)
+
+    def _sent_to(self, call: ast.Call, device: str) -> str | None:
+        if given := _device_given(call):
+            is_so_already = isinstance(given, ast.Constant) and given.value == device
+            return None if is_so_already else self._replaced(self._span(given), json.dumps(device))
         arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+        # Each of these may already say where the tensors go.
+        is_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+        if not arguments or is_starred or any(word.arg in (None, "device_map", "into") for word in call.keywords):
+            return None
         end = max(self._span(argument)[1] for argument in arguments)
-        return self._replaced((end, end), f", {keyword}={value}")
+        return self._replaced((end, end), f", {_DEVICE_KEYWORDS[_last_name(call.func)]}={json.dumps(device)}")
 
     def with_parameter_outermost(self) -> str | None:
         """`nn.Parameter(t).to(device)` as `nn.Parameter(t.to(device))`, and likewise `nn.Parameter(t) * 0.02`."""
