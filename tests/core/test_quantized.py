@@ -181,6 +181,39 @@ def test_no_copy_is_partly_decoded(name, changes, cause, tmp_path):
     assert_refused(layer._replace(state=layer.state | changes).save(tmp_path / "model"), tmp_path, cause)
 
 
+@pytest.mark.parametrize(
+    ("label", "config", "cause"),
+    [
+        (None, None, "may be tiled"),
+        ('{"format": "mxfp8"}', {"quant_method": "modelopt"}, "no tested decoder"),
+        (None, {"quant_method": "modelopt"}, ""),
+    ],
+)
+def test_mxfp8_scales_that_may_be_tiled_are_not_taken_as_rows(label, config, cause, tmp_path):
+    codes = quantized.weights(128, 128).to(torch.float8_e4m3fn)
+    exponents = (quantized.integers(8, 128, 4) + 120).byte()
+    state = {"fc.weight": codes, "fc.weight_scale": exponents}
+    if label:
+        state["fc.comfy_quant"] = json_tensor(label)
+    plain = codes.float() * (2.0 ** (exponents.float() - 127)).repeat_interleave(32, 1)
+    folder = quantized.Layer("FP8", state, plain, config).save(tmp_path / "model")
+    if cause:
+        assert cause in ckptscope.info(folder).quantized[0].obstacle
+        assert_refused(folder, tmp_path, cause)
+    else:
+        assert torch.equal(dequantized(folder, tmp_path)["fc.weight"], plain)
+
+
+def test_a_plain_copy_of_comfyuis_fp8_no_longer_says_that_it_is_quantized(tmp_path):
+    layer = quantized.fp8(())
+    state = layer.state | {"fc.comfy_quant": json_tensor('{"format": "float8_e4m3fn"}')}
+    metadata = {"_quantization_metadata": '{"layers": {"fc": {"format": "float8_e4m3fn"}}}', "author": "me"}
+    plain = dequantized(layer._replace(state=state, metadata=metadata).save(tmp_path / "model"), tmp_path)
+    assert set(plain) == {"fc.weight", "fc.bias"}
+    assert torch.equal(plain["fc.weight"], layer.plain)
+    assert set(ckptscope.info(tmp_path / "plain.safetensors").metadata["__metadata__"]) == {"format", "author"}
+
+
 def test_an_index_past_the_scales_is_damage(tmp_path):
     layer = quantized.gptq()
     layer.state["fc.g_idx"][7] = -1

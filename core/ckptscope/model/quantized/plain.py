@@ -15,6 +15,7 @@ from ckptscope.model.records import Instance, Ordered, Size
 from ckptscope.model.tensors import Tensor
 
 _METADATA = "__metadata__"
+_OF_TORCHAO, _OF_COMFY = "tensor_names", "_quantization_metadata"
 
 
 def usual_dtype(checkpoint: Checkpoint) -> str:
@@ -55,8 +56,9 @@ class PlainView:
         self._made: dict[int, object] = {}
         self.reaches_a_model = False
         self.checkpoint = source.with_root(self._plain(source.root))
-        if isinstance(header := source.metadata.get(_METADATA), dict) and "tensor_names" in header:
-            self.checkpoint.metadata = {**source.metadata, _METADATA: _without_torchao(header, source, weights)}
+        header = source.metadata.get(_METADATA)
+        if isinstance(header, dict) and weights and len(weights) == len(source.quantized):
+            self.checkpoint.metadata = {**source.metadata, _METADATA: _without_schemes(header)}
 
     def _plain(self, value: object) -> object:
         if isinstance(value, Tensor):
@@ -104,8 +106,8 @@ class PlainView:
         return likeness
 
 
-def _without_torchao(header: dict[object, object], source: Checkpoint, weights: list[Weight]) -> dict[object, object]:
-    """torchao describes every tensor in the metadata, and would rebuild its subclasses from that."""
-    if len(weights) < len(source.quantized):
-        return header
-    return {key: text for key, text in header.items() if key != "tensor_names" and "_type" not in parsed(text)}
+def _without_schemes(header: dict[object, object]) -> dict[object, object]:
+    """torchao and ComfyUI describe their weights in the metadata, and would take plain ones for quantized by it."""
+    if _OF_TORCHAO in header:
+        header = {key: text for key, text in header.items() if key != _OF_TORCHAO and "_type" not in parsed(text)}
+    return {key: text for key, text in header.items() if key != _OF_COMFY}
