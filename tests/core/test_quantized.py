@@ -214,6 +214,20 @@ def test_a_plain_copy_of_comfyuis_fp8_no_longer_says_that_it_is_quantized(tmp_pa
     assert set(ckptscope.info(tmp_path / "plain.safetensors").metadata["__metadata__"]) == {"format", "author"}
 
 
+@pytest.mark.parametrize(
+    ("key", "config"), [("fc.trellis", None), ("fc.indices", {"quant_method": "vptq"})], ids=["by name", "by config"]
+)
+def test_an_unknown_scheme_is_not_passed_off_as_plain(key, config, tmp_path):
+    state = {key: torch.ones(4, 8, dtype=torch.int16), "fc.table": torch.ones(8)}
+    assert_refused(quantized.Layer("", state, torch.ones(0), config).save(tmp_path / "model"), tmp_path, key)
+
+
+def test_a_mask_of_integers_beside_known_weights_is_kept(tmp_path):
+    layer = quantized.gptq()
+    folder = layer._replace(state=layer.state | {"attn.bias": torch.ones(4, 4).byte()}).save(tmp_path / "model")
+    assert set(dequantized(folder, tmp_path)) == {"fc.weight", "fc.bias", "attn.bias"}
+
+
 def test_an_index_past_the_scales_is_damage(tmp_path):
     layer = quantized.gptq()
     layer.state["fc.g_idx"][7] = -1

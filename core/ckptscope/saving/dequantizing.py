@@ -24,7 +24,7 @@ _UNUSED = Reason("Left out, being of use only to a quantized model's kernels", i
 _KEEPS_NAMES = "The keys and the order of rows stay llama.cpp's, which a torch model may not share"
 _OF_INPUTS = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)(_ub)?|scale_input|weight_format")
 _OF_THE_CACHE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point)")
-_NAMED_AS_CODES = re.compile(r"weight(_packed)?$|blocks$|qdata$|(^|\.)(W_q|codes|_data)$")
+_NAMED_AS_CODES = re.compile(r"weight(_packed)?$|blocks$|qdata$|(^|\.)(W_q|codes|_data|trellis)$")
 # The weights were rescaled to suit these, so a model that ignored them would be wrong.
 _RESCALES_INPUTS = re.compile(r"(^|\.)(act\w*\.scales|_?pre_quant_scale|smooth_(scale|factor))$")
 
@@ -57,6 +57,7 @@ class _Dequantizing:
         self._configs, self._stored_in_blocks = Configs(stored), stored.needs_decoding
         # With a cast to come, nothing is rounded on the way.
         self._weights = as_in_model(stored, stored.quantized, "float32" if repairs.dtype else "")
+        self._understood = {self._configs.beside(weight.codes) for weight in self._weights}
         self._unused = set(_for_kernels(stored, self._weights))
         view = PlainView(stored, self._weights, self._unused)
         reach_a_model = edited.reach_a_model or view.reaches_a_model
@@ -68,10 +69,14 @@ class _Dequantizing:
             return False
         if tensor.kind == "quantized" or tensor in known or (self._weights and _RESCALES_INPUTS.search(name)):
             return True
-        if tensor.dtype not in CODE_DTYPES or not _NAMED_AS_CODES.search(name):
+        if tensor.dtype not in (*CODE_DTYPES, "uint16", "uint32"):
             return False
-        # Some models are merely cast to float8, and have no scales to lose.
-        return not tensor.dtype.startswith("float8") or bool(self._configs.beside(tensor).quantization)
+        config = self._configs.beside(tensor)
+        if _NAMED_AS_CODES.search(name):
+            # Some models are merely cast to float8, and have no scales to lose.
+            return not tensor.dtype.startswith("float8") or bool(config.quantization)
+        # A scheme that is unknown here may give its codes any name.
+        return len(tensor.shape) > 1 and config not in self._understood and bool(config.quantization)
 
     def _require_decoded(self, kept: set[Tensor]) -> None:
         if refused := [weight for weight in self._weights if weight.scheme.obstacle and weight.tensor in kept]:
@@ -104,7 +109,7 @@ class _Dequantizing:
         if decoded and self._stored_in_blocks:
             ledger.notes.add(_KEEPS_NAMES)
         if not decoded:
-            ledger.notes.add("No weight of the copy was quantized, so none was decoded")
+            ledger.notes.add("No quantized weight was recognised in the copy, so none was decoded")
 
 
 def dequantized(source: EditedRows, repairs: Repairs) -> EditedRows:
