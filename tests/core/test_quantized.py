@@ -13,7 +13,7 @@ import torch
 
 import ckptscope
 from ckptscope.base import codec
-from support import quantized
+from support import quantized, rank_files
 from support.quantized import LAYERS
 from support.servers import http_server
 
@@ -103,6 +103,44 @@ def test_each_part_may_lie_in_another_shard(name, tmp_path):
         assert torch.equal(as_torch(checkpoint["fc.weight"].numpy()), layer.plain.float())
     codes = next(key for key in files if key.endswith(("weight", "packed", "qdata")))
     assert_refused(folder / files[codes], tmp_path, "cannot be decoded|partly decoded", alone=True)
+
+
+def frozen_in_zero(state, folder):
+    """As QLoRA has it under stage 3: the codes are cut over the ranks, and their tables are whole."""
+    (key, codes), *tables = state.items()
+    module = {key: torch.ones(0), "lora": torch.ones(0), **dict(tables)}
+    keys = {"module": module, "frozen_param_shapes": {key: codes.shape}}
+    step = rank_files.zero(folder, [{"lora": torch.ones(4)}], 3, 3, tag="cuda:{}", **keys)
+    padded = torch.cat([codes.flatten(), codes.flatten()[: -codes.numel() % 3]])
+    for rank, fragment in enumerate(padded.chunk(3)):
+        path = step / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
+        torch.save(torch.load(path, "cpu") | {"frozen_param_fragments": {key: fragment.clone()}}, path)
+    return step
+
+
+def distributed(state, folder):
+    from torch.distributed import checkpoint
+
+    checkpoint.save(state, checkpoint_id=folder, no_dist=True)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("save", [frozen_in_zero, distributed])
+@pytest.mark.parametrize(
+    "name", ["nf4 nested", "nf4 nested bfloat16", "llm.int8", "fp8 scalar", "fp8 flat channel", "mxfp4", "packed 4"]
+)
+def test_a_weight_that_ranks_saved_is_decoded(name, save, tmp_path):
+    layer = LAYERS[name]()
+    codes_first = sorted(layer.state.items(), key=lambda pair: -pair[1].nbytes)
+    folder = save({key: tensor.contiguous() for key, tensor in codes_first}, tmp_path / "ranks")
+    with ckptscope.open(folder) as checkpoint:
+        part = checkpoint[layer.key].numpy(np.s_[..., 1::3, 3::7])
+    assert torch.equal(as_torch(part).to(layer.plain.dtype), layer.plain[..., 1::3, 3::7])
+    ckptscope.export(folder, tmp_path / "plain.pth", dequantize=True)
+    plain = torch.load(tmp_path / "plain.pth")
+    assert plain.keys() - {"lora"} == {layer.key}
+    assert torch.equal(plain[layer.key], layer.plain)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptscope
 from ckptscope.errors import CkptscopeError
-from ckptscope.formats._ranks.joining import boxes_of_run
+from ckptscope.model.layouts import boxes_of_run
 from support import files, rank_files
 from support.rank_files import assert_same_weights, optimizer_file
 
@@ -89,8 +89,9 @@ def test_what_a_merge_leaves_out_is_named(tmp_path):
     assert (step / MODEL_FILE).read_bytes() == before
 
 
-def test_a_placeholder_that_no_rank_fills_is_not_passed_off_as_a_weight(tmp_path):
-    module = {name: torch.ones(0) for name in [*whole(), "unused.weight"]}
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_placeholder_that_no_rank_fills_is_not_passed_off_as_a_weight(tmp_path, length):
+    module = {name: torch.ones(length) for name in [*whole(), "unused.weight"]}
     step = rank_files.zero(tmp_path / "run", groups(), 3, 2, module=module)
     result = ckptscope.export(step, tmp_path / "out")
     assert "unused.weight" not in torch.load(result.destination)

@@ -9,6 +9,7 @@ Nothing here imports NumPy. `regions` needs no arrays at all, and `read` is lent
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
@@ -29,6 +30,25 @@ _CHUNKS_KEPT = 64
 
 def whole_box(shape: Sequence[int]) -> Box:
     return [range(size) for size in shape]
+
+
+def boxes_of_run(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The offsets and sizes of the few boxes that hold, in order, the elements from `start` to before `stop`."""
+    if not shape:
+        yield (), ()
+        return
+    inner = shape[1:]
+    row_length = math.prod(inner)
+    while start < stop:
+        row, column = divmod(start, row_length)
+        if not column and (rows := (stop - start) // row_length):
+            yield (row, *(0 for _ in inner)), (rows, *inner)
+            start += rows * row_length
+            continue
+        end = min(row_length, column + stop - start)
+        for offsets, sizes in boxes_of_run(inner, column, end):
+            yield (row, *offsets), (1, *sizes)
+        start += end - column
 
 
 class NoValues(CkptscopeError):

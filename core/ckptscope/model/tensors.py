@@ -266,6 +266,8 @@ class Tensor:
 
     @property
     def pieces(self) -> list[Piece]:
+        if self.encoding:
+            return [piece for _, part in self.parts for piece in part.pieces]
         return [*self.storages, *(chunk.piece for chunk in self.chunks)]
 
     @property

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckptscope.base.errors import damaged
+from ckptscope.model.layouts import boxes_of_run
 from ckptscope.model.tensors import Chunk, Tensor
 from ckptscope.storage.sources import Window
 
@@ -76,25 +77,6 @@ def from_one_rank(rank: int, tensor: Tensor, dtype: str | None = None) -> Tensor
     if not is_plain(tensor):
         return tensor
     return from_parts(dtype or tensor.dtype, tensor.shape, [Part(rank, tensor, (0,) * len(tensor.shape))])
-
-
-def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes of the few boxes that hold, in order, the elements from `start` to before `stop`."""
-    if not shape:
-        yield (), ()
-        return
-    inner = shape[1:]
-    row_length = math.prod(inner)
-    while start < stop:
-        row, column = divmod(start, row_length)
-        if not column and (rows := (stop - start) // row_length):
-            yield (row, *(0 for _ in inner)), (rows, *inner)
-            start += rows * row_length
-            continue
-        end = min(row_length, column + stop - start)
-        for offsets, sizes in boxes_of_run(inner, column, end):
-            yield (row, *offsets), (1, *sizes)
-        start += end - column
 
 
 def from_runs(dtype: str, shape: Shape, runs: Iterable[Run]) -> Tensor:

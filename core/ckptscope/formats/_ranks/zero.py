@@ -108,13 +108,16 @@ class _Merge:
         unsaved = []
         saved_tensors = {name: value for name, value in self._module.items() if isinstance(value, Tensor)}
         known: dict[Hashable, object] = {t.identity: merged[n] for n, t in saved_tensors.items() if n in merged}
+        # Stage 3 leaves an empty tensor for each parameter. Its first releases left one of a single element.
+        stand_ins = {t.shape for n, t in saved_tensors.items() if getattr(merged.get(n), "numel", 0) > 1}
+        placeholders = {(0,)} | (stand_ins & {(1,)})
         for name, value in self._module.items():
             if name in merged:
                 continue
             if not isinstance(value, Tensor):
                 merged[name] = value
-            elif self._names.has_model_parts and value.shape in ((0,), (1,)):
-                unsaved.append(str(name))  # Stage 3's placeholder.
+            elif self._names.has_model_parts and value.shape in placeholders:
+                unsaved.append(str(name))
             else:
                 merged[name] = known.setdefault(value.identity, from_one_rank(self._first_rank, value))
         self._files.leave_out("a parameter whose values no rank saved, since the optimizer did not have it", unsaved)

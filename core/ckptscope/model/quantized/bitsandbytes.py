@@ -10,7 +10,7 @@ from ckptscope.model.dtypes import ITEM_BYTES
 from ckptscope.model.layouts import Box
 from ckptscope.model.quantized.affine import UNFIT, WIDE_FLOATS, Affine, Codes
 from ckptscope.model.quantized.configs import Settings, parsed
-from ckptscope.model.quantized.layout import Parts, Scheme, blocks_in, from_runs, reshaped
+from ckptscope.model.quantized.layout import Parts, Scheme, blocks_in, bytes_in, from_runs, reshaped
 from ckptscope.model.quantized.weight import Plain, Table, Weight, small_contents, whole_numbers
 from ckptscope.model.tensors import Tensor
 
@@ -85,11 +85,9 @@ def _four_bit(table: Table, state_key: str, state_tensor: Tensor) -> Weight | No
         scheme, shape, dtype = scheme.refused("its quant_state cannot be read"), (2 * packed.nbytes,), "float32"
     elif not 0 <= padding < ITEM_BYTES[packed.dtype]:
         scheme, shape = scheme.refused("its bytes are not all of the shape that it states"), (2 * packed.nbytes,)
-    elif not packed.storage or not packed.geometry.contiguous:
-        scheme = scheme.refused("its bytes do not lie in one run; export a plain copy first")
     elif recipe := _recipe(state, shape, tables):
         details = f"{_LIBRARY}, blocks of {recipe.block}{', double quantization' if recipe.nested_block else ''}"
-        scheme, parts["codes"] = Scheme(scheme.name, details, recipe), packed.as_bytes()
+        scheme, parts["codes"] = Scheme(scheme.name, details, recipe), bytes_in(packed)
     else:
         scheme = scheme.refused("its absmax or quant_map is missing, or does not fit it")
     keys = [key, *(key + ending for ending in _TABLES.values()), state_key]

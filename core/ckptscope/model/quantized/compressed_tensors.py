@@ -15,7 +15,16 @@ from ckptscope.model.quantized.affine import (
 )
 from ckptscope.model.quantized.configs import Config, Settings, settings_in
 from ckptscope.model.quantized.layout import Scheme, blocks_in, reshaped
-from ckptscope.model.quantized.weight import UNTESTED, Plain, Table, Weight, narrow_float, small_contents, whole_numbers
+from ckptscope.model.quantized.weight import (
+    UNTESTED,
+    Plain,
+    Table,
+    Weight,
+    in_one_piece,
+    narrow_float,
+    small_contents,
+    whole_numbers,
+)
 from ckptscope.model.tensors import Tensor
 
 METHOD = "compressed-tensors"
@@ -58,6 +67,7 @@ def with_groups(scheme: Scheme, recipe: Affine, parts: dict[str, Tensor], shape:
 
 
 def _stated_shape(tensor: Tensor | None) -> tuple[int, ...]:
+    tensor = tensor and in_one_piece(tensor)
     if tensor is None or not tensor.storage or tensor.dtype not in ("int32", "int64"):
         return ()
     data, width = small_contents(tensor) or b"", ITEM_BYTES[tensor.dtype]

@@ -46,6 +46,11 @@ def _recognise_all(candidates: list[_Candidate], *, is_remote: bool) -> list[Wei
         return list(pool.map(_recognise, candidates))
 
 
+def _identity(part: Tensor) -> Hashable:
+    """A view of a distributed tensor is made anew for each of its names."""
+    return (part.parts[0][1] if part.encoding else part).identity
+
+
 def _in_several_entries(checkpoint: Checkpoint) -> Iterator[Weight]:
     candidates = list(_candidates(checkpoint))
     is_remote = any(source.remote for each in checkpoint.family() for source in each.sources)
@@ -57,7 +62,7 @@ def _in_several_entries(checkpoint: Checkpoint) -> Iterator[Weight]:
         places = {(id(table), key) for key in (weight.key, *weight.stored)}
         if taken.isdisjoint(places):
             taken |= places
-            likeness = weight.tensor.shape, *(part.identity for _, part in weight.tensor.parts)
+            likeness = weight.tensor.shape, *(_identity(part) for _, part in weight.tensor.parts)
             yield weight._replace(tensor=tied.setdefault(likeness, weight.tensor))
 
 

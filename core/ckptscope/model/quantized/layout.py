@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ckptscope.model.layouts import Arrays, Box, CannotDecode, Encoded
+from ckptscope.model.layouts import Arrays, Box, CannotDecode, Encoded, boxes_of_run
 from ckptscope.model.tensors import Tensor, contiguous_stride
 
 if TYPE_CHECKING:
@@ -108,7 +108,9 @@ def decoded(scheme: Scheme, dtype: str, shape: Sequence[int], parts: Mapping[str
     return Tensor.encoded(functools.partial(Decoded, scheme=scheme), dtype, shape, parts)
 
 
-def from_runs(shape: Sequence[int], box: Box, run: Callable[[range], Array], arrays: Arrays) -> Array:
+def from_runs(
+    shape: Sequence[int], box: Box, run: Callable[[range], Array], arrays: Arrays, dtype: str = "float32"
+) -> Array:
     """A box of a weight that is encoded in row-major order, where `run` decodes consecutive elements."""
     stride = contiguous_stride(shape)
 
@@ -126,7 +128,7 @@ def from_runs(shape: Sequence[int], box: Box, run: Callable[[range], Array], arr
             for half, place in _halves(box, out):
                 fill(place, half)
 
-    values = arrays.empty("float32", box)
+    values = arrays.empty(dtype, box)
     fill(values, box)
     return values
 
@@ -136,8 +138,35 @@ def blocks_in(size: int, block: int) -> int:
     return -(-size // block)
 
 
+class _Viewed(Encoded):
+    """Another shape of a tensor that does not lie in one run, such as one that several ranks saved; or its bytes."""
+
+    def read(self, box: Box, arrays: Arrays) -> Array:
+        return from_runs(self.tensor.shape, box, functools.partial(self._run, arrays), arrays, self.dtype)
+
+    def _run(self, arrays: Arrays, span: range) -> Array:
+        ((_, source),) = self.tensor.parts
+        each, layout = self.tensor.numel // source.numel, source.layout
+        elements = range(span.start // each, span[-1] // each + 1)
+        run, done = arrays.empty(source.dtype, [elements]), 0
+        for offsets, sizes in boxes_of_run(source.shape, elements.start, elements.stop):
+            part = layout.read([range(at, at + size) for at, size in zip(offsets, sizes, strict=True)], arrays)
+            run[done : done + part.size] = part.reshape(-1)
+            done += part.size
+        return (run if self.dtype == source.dtype else run.view("uint8"))[span.start % each :][: len(span)]
+
+
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """The same elements in another shape; or the tensor as it is, if that cannot be."""
-    if not tensor.storage or not tensor.geometry.contiguous or math.prod(shape) != tensor.numel:
+    """The same elements in another shape; or the tensor as it is, if they are not as many."""
+    if math.prod(shape) != tensor.numel or tuple(shape) == tensor.shape:
         return tensor
-    return Tensor(tensor.dtype, shape, None, tensor.offset, tensor.storage)
+    if tensor.storage and tensor.geometry.contiguous:
+        return Tensor(tensor.dtype, shape, None, tensor.offset, tensor.storage)
+    return Tensor.encoded(_Viewed, tensor.dtype, shape, {"viewed": tensor})
+
+
+def bytes_in(tensor: Tensor) -> Tensor:
+    """The bytes of its elements, in row-major order."""
+    if tensor.storage and tensor.geometry.contiguous:
+        return tensor.as_bytes()
+    return Tensor.encoded(_Viewed, "uint8", (tensor.nbytes,), {"viewed": tensor})

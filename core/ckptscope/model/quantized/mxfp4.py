@@ -25,8 +25,6 @@ def recognise(table: Table, key: str, tensor: Tensor) -> Weight | None:
     codes = reshaped(tensor, (*outer, groups * _BLOCK // 2))
     recipe = Affine(Codes("codes", 4, table=E2M1), (*[1] * len(outer), _BLOCK), Codes("scales", table=E8M0))
     scheme = Scheme("MXFP4", f"groups of {_BLOCK}", recipe)
-    if codes is tensor:
-        scheme = scheme.refused("its bytes do not lie in one run; export a plain copy first")
     plain = Plain(None, (*outer, groups * _BLOCK), {"codes": codes, "scales": scales})
     weight = table.weight(key[: -len(".blocks")], scheme, plain, [key, scale_key])
     return transposed(weight) if key.endswith(_TRANSPOSED_WHEN_PLAIN) and len(outer) == 2 else weight

@@ -113,8 +113,17 @@ def transposed(weight: Weight) -> Weight:
     return weight._replace(tensor=tensor, scheme=scheme)
 
 
+def in_one_piece(tensor: Tensor) -> Tensor:
+    """For a distributed tensor of which one rank saved all, that rank's own."""
+    if len(tensor.chunks) == 1 and (load := tensor.chunks[0].load):
+        with contextlib.suppress(Unreadable):
+            return load()
+    return tensor
+
+
 def small_contents(tensor: Tensor) -> bytes | None:
     """The bytes of a tensor that only describes another; None if they cannot be had."""
+    tensor = in_one_piece(tensor)
     storage = tensor.storage
     if storage and tensor.geometry.contiguous and not tensor.missing and tensor.nbytes <= _SMALL_BYTES:
         with contextlib.suppress(Unreadable):
