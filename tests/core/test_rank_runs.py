@@ -102,7 +102,7 @@ def test_a_missing_model_file_of_stage_3_costs_the_frozen_weights(zero, tmp_path
         assert [name for name, tensor in checkpoint.tensors if tensor.missing] == ["frozen.weight", "frozen.bias"]
 
 
-@pytest.mark.parametrize("case", ["fsdp2", "fsdp2_tp", "step7", "hsdp", "slices"])
+@pytest.mark.parametrize("case", ["fsdp2", "fsdp2_tp", "step7", "hsdp", "statistics", "slices"])
 def test_our_merge_is_torchs(dtensor, tmp_path, case):
     for merged in merges(dtensor / case, tmp_path):
         assert_same_weights(merged, torch.load(dtensor / f"{case}.expected.pth"))
@@ -121,7 +121,15 @@ def test_what_only_other_ranks_have_is_named(dtensor, tmp_path):
     assert [remark.keys for remark in ckptscope.export(dtensor / "step7", tmp_path / "out").left_out] == [("rng",)]
 
 
-@pytest.mark.parametrize(("case", "word"), [("partial", "Partial"), ("experts", "several device meshes")])
+@pytest.mark.parametrize(
+    ("case", "word"),
+    [
+        ("partial", "Partial"),
+        ("experts", "several device meshes"),
+        ("plain_experts", "experts.w1 is no DTensor, and differs"),
+        ("numbered_experts", "only some ranks have experts.0.weight"),
+    ],
+)
 def test_uncertain_placements_are_refused(dtensor, case, word):
     with pytest.raises(CkptscopeError, match=word) as refusal:
         ckptscope.open(dtensor / case)

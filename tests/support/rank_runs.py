@@ -122,6 +122,11 @@ def dtensor(folder):
     experts = DTensor.from_local(torch.full((2,), float(rank)), grid["tp"], [Shard(0)])
     save("experts", {"weight": experts}, is_mergeable=False)
 
+    own, shared = torch.full((2, 2), float(rank)), {"weight": placed["hybrid"]}
+    save("plain_experts", shared | {"experts.w1": own}, is_mergeable=False)
+    save("numbered_experts", shared | {f"experts.{rank}.weight": own}, is_mergeable=False)
+    save("statistics", shared | {"running_mean": own[0], "ignored.weight": torch.ones(2, 2)})
+
     sliced = {name: placed[name] for name in ("columns", "tiny", "copied", "tiles", "hybrid")}
     files = {name: 1 if name in ("columns", "copied") else 2 for name in sliced}
     writer = dcp.HuggingFaceStorageWriter(str(folder / "slices"), fqn_to_index_mapping=files, save_distributed=True)

@@ -13,12 +13,13 @@ from ckptscope.base.errors import Unreadable
 from ckptscope.base.parsing import parse_errors
 from ckptscope.base.text import listed, shorten
 from ckptscope.formats._probe import Probe
-from ckptscope.formats._ranks.joining import Part, Shape, are_equal, count_in, from_one_rank, from_parts
+from ckptscope.formats._ranks.joining import Part, Shape, are_equal, count_in, from_one_rank, from_parts, is_plain
 from ckptscope.formats._ranks.placements import Placed, Uncertain, class_name, is_dtensor, mesh_of, place
 from ckptscope.formats._ranks.rank_set import RankSet, odd_ones, unmergeable
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.entries import label
 from ckptscope.model.contents.index import Index, dotted
+from ckptscope.model.dtypes import is_floating
 from ckptscope.model.format import Format
 from ckptscope.model.records import Ordered, Size
 from ckptscope.model.tensors import Tensor
@@ -184,6 +185,24 @@ class _Merge:
             self._own.append(name)
         return first
 
+    def _refuse_own_weights(self, name: str, tables: dict[int, dict[object, object]]) -> None:
+        """Plain tensors among DTensors may be each rank's own experts or slices, for which the first cannot stand."""
+        first, *others = tables.values()
+        if not any(map(is_dtensor, first.values())):
+            return
+        for key in dict.fromkeys(key for each in tables.values() for key in each):
+            held = [value for each in tables.values() if isinstance(value := each.get(key), Tensor)]
+            if not held or not is_plain(held[0]) or not is_floating(held[0].dtype):
+                continue
+            whole_name = dotted(name, label(key, 0))
+            # Statistics, such as a BatchNorm's, are vectors, and differ from rank to rank in any run.
+            if len(held[0].shape) < 2 and not whole_name.endswith(("weight", "bias")):
+                continue
+            if len(held) <= len(others):
+                raise self._refusal(f"only some ranks have {shorten(whole_name)}, which is no DTensor")
+            if any(are_equal(held[0], other) is False for other in held[1:]):
+                raise self._refusal(f"{shorten(whole_name)} is no DTensor, and differs between ranks")
+
     def _value(self, name: str, held: dict[int, object]) -> object:
         self._files.probe.job.check()
         first = next(iter(held.values()))
@@ -191,6 +210,7 @@ class _Merge:
             return self._dtensor(name, {rank: each for rank, each in held.items() if isinstance(each, Tensor)})
         if isinstance(first, dict):
             tables = {rank: each for rank, each in held.items() if isinstance(each, dict)}
+            self._refuse_own_weights(name, tables)
             merged: dict[object, object] = Ordered() if isinstance(first, Ordered) else {}
             for at, key in enumerate(first):
                 values = {rank: each[key] for rank, each in tables.items() if key in each}
