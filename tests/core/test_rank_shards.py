@@ -96,6 +96,10 @@ def test_a_placeholder_that_no_rank_fills_is_not_passed_off_as_a_weight(tmp_path
     result = ckptscope.export(step, tmp_path / "out")
     assert "unused.weight" not in torch.load(result.destination)
     assert any(remark.keys == ("unused.weight",) for remark in result.left_out)
+    (found,) = ckptscope.check(step).findings
+    assert (found.code, found.severity) == ("unsaved-parameter", "warning")
+    assert "unused.weight" in found.message
+    assert "download" not in found.advice
 
 
 def absent(path, _):

@@ -23,6 +23,13 @@ _TITLES = {
     "bad-index": "The index does not match the shards",
     "mismatched-shard": "A rank's file does not match the others",
     "unknown-rank-count": "The number of ranks is not recorded",
+    "unsaved-parameter": "Some parameters were not saved",
+}
+# For what a fresh copy would not cure.
+_ADVICE = {
+    "unknown-rank-count": "Hold the shapes against the model's, or count the ranks of the run.",
+    "unsaved-parameter": "Stage 3 saves only what the optimizer has, and what is frozen. Take these from the model "
+    "that the run started with.",
 }
 
 
@@ -85,10 +92,10 @@ def find(subject: Subject) -> Iterator[Finding]:
                 problem.severity,
                 problem.message if names_its_file else f"{owner.name}: {problem.message}",
                 where=problem.where or owner.name,
-                advice=advice,
+                advice=_ADVICE.get(problem.code, advice),
                 fix=fix,
                 title=_TITLES.get(problem.code, "Part of the file cannot be read"),
-                remedy=remedy if fix else "Copy or download the file again.",
+                remedy=remedy if fix else _ADVICE.get(problem.code, "Copy or download the file again."),
                 stops_load=problem.severity == ERROR,
             )
     yield from _extra_bytes(subject)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterator
 
 from ckptscope.base.errors import damaged
+from ckptscope.base.text import listed
 from ckptscope.formats._probe import Probe
 from ckptscope.formats._ranks import zero_names
 from ckptscope.formats._ranks.joining import Run, Shape, from_one_rank, from_runs, lost
@@ -48,14 +49,14 @@ class _Merge:
         return SplitGroups(groups, gaps if isinstance(gaps, list) else None, self._ranks.count, vectors)
 
     def _trained(self) -> dict[object, object]:
-        listed, files = self._model.get("param_shapes"), self._files
-        if listed is None and not self._names.optimizers and not self._names.has_model_parts:
+        stated, files = self._model.get("param_shapes"), self._files
+        if stated is None and not self._names.optimizers and not self._names.has_model_parts:
             return {}  # Without ZeRO, the model file has everything.
-        if not isinstance(listed, list):
+        if not isinstance(stated, list):
             why = "its model file does not list the parameters' shapes, as releases before 0.6 did not"
             raise unmergeable(files.probe, "a DeepSpeed checkpoint", why, "Run the zero_to_fp32.py beside it")
         self._ranks.report_absent()
-        groups, vectors = list(map(_shapes, listed)), self._ranks.vectors()
+        groups, vectors = list(map(_shapes, stated)), self._ranks.vectors()
         layout = self._layout(groups, vectors)
         misfits = [rank for rank, held in vectors.items() if not layout.fits(rank, held)]
         if misfits and len(misfits) == len(vectors):
@@ -120,6 +121,9 @@ class _Merge:
                 unsaved.append(str(name))
             else:
                 merged[name] = known.setdefault(value.identity, from_one_rank(self._first_rank, value))
+        if unsaved:
+            message = f"No rank saved the values of {listed(unsaved)}, so the merged model lacks them."
+            self._files.report("unsaved-parameter", message, self._names.models[self._first_rank], "warning")
         self._files.leave_out("a parameter whose values no rank saved, since the optimizer did not have it", unsaved)
 
     def state_dict(self) -> Ordered:
