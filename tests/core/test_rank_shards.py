@@ -89,6 +89,15 @@ def test_what_a_merge_leaves_out_is_named(tmp_path):
     assert (step / MODEL_FILE).read_bytes() == before
 
 
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_an_optimizer_that_was_to_be_dropped_is_no_warning(tmp_path, is_dropped):
+    result = ckptscope.export(
+        rank_files.zero(tmp_path / "run", groups(), 3, 2), tmp_path / "out", drop_optimizer=is_dropped
+    )
+    assert any("optimizer_state_dict" in remark.keys for remark in result.left_out)
+    assert any("optimizer_state_dict" in remark.keys for remark in result.notes) != is_dropped
+
+
 @pytest.mark.parametrize("length", [0, 1])
 def test_a_placeholder_that_no_rank_fills_is_not_passed_off_as_a_weight(tmp_path, length):
     module = {name: torch.ones(length) for name in [*whole(), "unused.weight"]}

@@ -50,6 +50,7 @@ class Remainder(NamedTuple):
     survives_remap: bool = True
     # Its bytes, for `diff`; None where they are compared in another form, or not at all.
     open: Callable[[], ByteSource] | None = None
+    of_optimizer: bool = False
 
 
 class Editor(Protocol):

@@ -25,7 +25,7 @@ from ckptscope.model.repairs import Repairs
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.model.weights_only import is_allowed, is_allowed_call
 from ckptscope.saving.balance import Trail
-from ckptscope.saving.ledger import WHOLE_FILE, Ledger, Reason
+from ckptscope.saving.ledger import DROPPED_OPTIMIZER, WHOLE_FILE, Ledger, Reason
 from ckptscope.saving.plain_objects import Arguments, plain_object
 from ckptscope.saving.plain_values import PlainValue, plain_array, plain_form, plain_settings
 from ckptscope.saving.retagging import Retagger
@@ -35,7 +35,6 @@ Pairs = Iterable[tuple[object, object]]
 
 DROPPED = object()
 _SIMPLE = (str, int, float, complex, bool, bytes, type(None))
-_OPTIMIZER = Reason("Dropped the optimizer", is_asked=True)
 _OPTIMIZER_KEYS = ("state", "param_groups")
 _CUT = Reason("Left out, being cut or damaged", is_asked=True)
 
@@ -140,10 +139,10 @@ class Converter:
         self._job.check()
         if self._repairs.drop_optimizer and is_optimizer(value):
             if not isinstance(value, dict) or len(value) == len(_OPTIMIZER_KEYS):
-                return self._drop(value, _OPTIMIZER)
+                return self._drop(value, DROPPED_OPTIMIZER)
             # Its other keys may be anything, the weights included.
             for key in _OPTIMIZER_KEYS:
-                self._copies[id(value[key])] = self._drop(value[key], _OPTIMIZER)
+                self._copies[id(value[key])] = self._drop(value[key], DROPPED_OPTIMIZER)
         if isinstance(value, Tensor):
             return self._tensor(value, value, name)
         if isinstance(value, Storage):

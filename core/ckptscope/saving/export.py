@@ -107,7 +107,9 @@ class _Export:
             self.tensors = flatten(self._root, self.ledger) if as_safetensors else tensors_in(self._root)
         if edited.settle:
             edited.settle({self._converter.origins[tensor] for _, tensor in self._converter.tensors}, self.ledger)
-        enter_export_losses(checkpoint, self.ledger, keeps_metadata=as_safetensors)
+        enter_export_losses(
+            checkpoint, self.ledger, keeps_metadata=as_safetensors, drops_optimizer=repairs.drop_optimizer
+        )
         for name, inner in self._converter.unpacked:
             enter_export_losses(inner, self.ledger, keeps_metadata=False, name=name or "the archive")
 

@@ -21,6 +21,9 @@ class Reason(NamedTuple):
     text_for_tensors: str = ""
 
 
+DROPPED_OPTIMIZER = Reason("Dropped the optimizer", is_asked=True)
+
+
 class Ledger:
     def __init__(self) -> None:
         self.changes, self.notes, self._left_out = Remarks(), Remarks(), Remarks()

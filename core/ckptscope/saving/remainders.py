@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ckptscope.formats.safetensors import METADATA
 from ckptscope.model.checkpoint import Checkpoint, Remainder
 from ckptscope.model.contents.index import dotted
-from ckptscope.saving.ledger import Ledger, Reason
+from ckptscope.saving.ledger import DROPPED_OPTIMIZER, Ledger, Reason
 
 _METADATA = Reason("Left out, being safetensors metadata, which only a .safetensors copy keeps")
 _BESIDE_THE_ROOT = Reason("Left out, lying beside the values of an inner archive")
@@ -23,9 +23,10 @@ def _parts(checkpoint: Checkpoint, name: str) -> Iterator[tuple[str, Checkpoint]
         yield from _parts(member, f"{name}/{member_name}" if name else member_name)
 
 
-def _enter(remainder: Remainder, owner: str, ledger: Ledger) -> None:
+def _enter(remainder: Remainder, owner: str, ledger: Ledger, *, drops_optimizer: bool = False) -> None:
     name = f"{owner}: {remainder.name}" if owner else remainder.name
-    ledger.leave_out(Reason(f"Left out, being {remainder.what}"), name)
+    is_asked = drops_optimizer and remainder.of_optimizer
+    ledger.leave_out(DROPPED_OPTIMIZER if is_asked else Reason(f"Left out, being {remainder.what}"), name)
 
 
 def enter_companions(checkpoint: Checkpoint, ledger: Ledger) -> None:
@@ -46,11 +47,13 @@ def enter_remap_losses(checkpoint: Checkpoint, ledger: Ledger, name: str = "") -
                 _enter(remainder, owner, ledger)
 
 
-def enter_export_losses(checkpoint: Checkpoint, ledger: Ledger, *, keeps_metadata: bool, name: str = "") -> None:
+def enter_export_losses(
+    checkpoint: Checkpoint, ledger: Ledger, *, keeps_metadata: bool, drops_optimizer: bool = False, name: str = ""
+) -> None:
     """`name` is that of the byte string which holds `checkpoint`, or empty for the source itself."""
     for owner, part in _parts(checkpoint, name):
         for remainder in part.remainders:
-            _enter(remainder, owner, ledger)
+            _enter(remainder, owner, ledger, drops_optimizer=drops_optimizer)
         is_source = part is checkpoint and not name
         for extra in () if is_source else part.extras:
             ledger.leave_out(_BESIDE_THE_ROOT, dotted(owner, extra))

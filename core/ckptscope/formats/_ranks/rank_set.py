@@ -88,9 +88,9 @@ class RankSet:
         message = f"The file of rank {rank}, {file}, is not from the same save as the others: {evidence}."
         self.report("mismatched-shard", message, file)
 
-    def leave_out(self, what: str, names: Iterable[str]) -> None:
+    def leave_out(self, what: str, names: Iterable[str], *, of_optimizer: bool = False) -> None:
         """For what the files hold beside the merged values."""
-        self.checkpoint.remainders += [Remainder(what, name) for name in names]
+        self.checkpoint.remainders += [Remainder(what, name, of_optimizer=of_optimizer) for name in names]
 
     def finish(self, root: object, paths: Iterable[str]) -> Checkpoint:
         """`paths` is all that the folder holds."""

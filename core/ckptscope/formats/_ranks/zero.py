@@ -145,7 +145,7 @@ class _Merge:
             weights = tuple(f"{OPTIMIZER}.{key}." for key in (GROUP_PARTS, PARAMETER_PARTS))
             tensors = files.checkpoint.members[self._names.optimizers[rank[0]]].tensors
             moments = [name for name, _ in tensors if not name.startswith(weights)]
-            files.leave_out(_MOMENTS, [*moments, OPTIMIZER])
+            files.leave_out(_MOMENTS, [*moments, OPTIMIZER], of_optimizer=True)
         others = [str(key) for key, value in self._model.items() if key not in _MERGED and value is not None]
         files.leave_out(_TRAINING, others)
 
