@@ -5,6 +5,8 @@ import ckptscope
 from ckptscope.api.histories import run_copies
 from ckptscope.model.repairs import Repairs
 from support import runs
+from support.systems import needs_links
+from support.training_folders import contents, trainer_folder
 
 
 def remap(folder, names, target, job=None, force=False):
@@ -21,6 +23,18 @@ def test_no_copy_replaces_a_checkpoint_of_the_run(tmp_path):
     assert "would replace" in inside.error.message
     assert "not inside" in outside.error.message
     assert [path.read_bytes() for path in originals] == before
+
+
+@needs_links
+def test_no_copy_replaces_what_a_checkpoints_files_link_to(tmp_path):
+    stored = trainer_folder(tmp_path / "store" / "checkpoint-1")
+    (linked := tmp_path / "exp" / "checkpoint-1").mkdir(parents=True)
+    for path in stored.iterdir():
+        (linked / path.name).symlink_to(path)
+    before = contents(stored)
+    [copy] = remap(linked.parent, [linked.name], stored.parent, force=True)
+    assert contents(stored) == before
+    assert "would replace" in copy.error.message
 
 
 def test_a_copy_that_exists_is_replaced_only_when_asked(tmp_path):

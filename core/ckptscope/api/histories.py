@@ -11,7 +11,7 @@ from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
 from ckptscope.model.repairs import Repairs
 from ckptscope.runs.cache import Cache
-from ckptscope.runs.candidates import find_candidates, run_folder
+from ckptscope.runs.candidates import find_candidates, run_folder, with_links_inside
 from ckptscope.runs.reading import no_checkpoints, read_run
 from ckptscope.runs.results import Copy, History
 
@@ -28,7 +28,7 @@ def run_copies(
     from ckptscope.runs.copies import Copier
 
     root = run_folder(folder)
-    copier = Copier(root, target, [each.path for each in find_candidates(root, job)], job, force=force)
+    copier = Copier(root, target, with_links_inside(find_candidates(root, job)), job, force=force)
     return copier.export(names, repairs) if is_export else copier.remap(names, repairs.to or "cpu")
 
 

@@ -163,6 +163,13 @@ def _with_contents(path: str, depth: int = 3) -> Iterator[str]:
             yield from _with_contents(entry.path, depth - 1)
 
 
+def with_links_inside(candidates: Iterable[Candidate]) -> list[str]:
+    """Where the checkpoints' bytes lie: a folder's files may be links to another disk."""
+    return [
+        path for each in candidates for path in _with_contents(each.path) if path == each.path or os.path.islink(path)
+    ]
+
+
 def stamp_of(paths: Iterable[str]) -> Stamp:
     """Covers what is inside a folder too. The time of a file's last change of status shows a forged `mtime`."""
     digest, size, modified = hashlib.sha256(), 0, 0.0
