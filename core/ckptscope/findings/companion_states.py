@@ -83,7 +83,7 @@ def _named(alike: list[tuple[Companion, Finding]]) -> Finding:
     files = [each.file for each, _ in alike]
     message = found.message if found.message.startswith(f"{companion.file} ") else f"{companion.file}: {found.message}"
     if files[1:]:
-        message += f" So it is with {listed(files[1:])}."
+        message += f" The same kind of trouble is in {listed(files[1:])}."
     if companion.role in UNREAD_ROLES and found.severity == ERROR and found.code != "dangerous-call":
         found = replace(found, severity=WARNING, stops_load=False)
     inside = [f"{each.file}.{key}" for each, theirs in alike for key in theirs.keys]
