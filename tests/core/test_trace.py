@@ -403,3 +403,15 @@ def test_a_moved_parameter_is_turned_inside_out():
 def test_a_scaled_parameter_is_turned_inside_out():
     written = "self.w = nn.Parameter(torch.randn(4)) * 0.02"
     assert Code(written).with_parameter_outermost() == "self.w = nn.Parameter(torch.randn(4) * 0.02)"
+
+
+def test_a_lines_last_change_is_in_the_curve_however_soon_it_follows_the_others(write, accelerator):
+    source = f"""
+        import torch
+        layers = [torch.nn.Linear(512, 512, bias=False) for _ in range(12)]
+        layers = [layer.to("{accelerator}") for layer in layers]
+        more = torch.empty(1 << 20, dtype=torch.uint8, device="{accelerator}")
+    """
+    trace, _ = traced(write(source))
+    so_far = {sample.allocated for sample in trace.samples if sample.time <= step_at(trace, 3).end}
+    assert so_far >= {count * MIB for count in range(1, 13)}

@@ -20,6 +20,8 @@ _SLOW = 500_000
 # A statement that only touches tensors is measured this many times. After that, it must be slow or move much.
 _CLOSE_LOOKS = 256
 _MUCH = 1 << 20
+# This many of a statement's changes of memory are reported at once, so that each is drawn where it happened.
+_PROMPT_MOVES = 64
 _REPORT_EVERY = _SECOND // 20
 
 
@@ -30,7 +32,7 @@ class Account:
     statement: int
     is_import: bool = False
     is_notable: bool = False
-    has_moved_bytes: bool = False
+    moves: int = 0
     looks: int = 0
     start: int = 0
     end: int = 0
@@ -189,9 +191,9 @@ class Meter:
         start = self._since - self._cells[slate.CLOCK_ZERO]
         account.end = start if account.is_import else start + elapsed
         # A statement takes its place in the order when it first does something, not when it calls another.
-        is_first_move = any(changes) and not account.has_moved_bytes
-        if is_first_move or not account.looks:
-            account.start, account.has_moved_bytes = start, is_first_move
+        if (any(changes) and not account.moves) or not account.looks:
+            account.start = start
+        account.moves += any(changes)
         account.state_dict_device, account.model_device = self.state_dict_device, self.model_device
         account.looks += 1
         self.touched, self._copied = False, 0
@@ -200,7 +202,7 @@ class Meter:
         self._accounts[account] = None
         if elapsed > _SLOW or any(changes) or account.is_notable:
             self._unreported[account] = None
-            if is_first_move or account.looks < 4 or now > self._report_due:
+            if (any(changes) and account.moves <= _PROMPT_MOVES) or account.looks < 4 or now > self._report_due:
                 self._report(account)
                 self._report_due = now + _REPORT_EVERY
 
