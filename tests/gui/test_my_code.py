@@ -1,8 +1,11 @@
 """The user's own code as a row of the Memory page. Nothing but Run runs it."""
 
+import json
+
 import pytest
 import torch
 from PySide6.QtCore import Qt
+from safetensors.torch import save_file
 
 import ckptscope
 from ckptscope.base import system
@@ -76,6 +79,22 @@ def test_typed_code_stands_beside_a_strategy_with_its_findings(twin, start, tmp_
     assert rows(page) == ["cpu-then-move"]
     assert "my code" not in page.comparison.verdict
     assert panel.aspect == "By step"
+
+
+def test_the_code_that_is_offered_reads_each_kind_of_file(user, tmp_path):
+    weights, shards = {"weight": torch.zeros(4)}, tmp_path / "shards"
+    shards.mkdir()
+    for folder in (tmp_path, shards):
+        save_file(weights, folder / "w.safetensors")
+    (shards / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"weight": "w.safetensors"}}))
+    for path in (files.save(weights, tmp_path / "w.pth"), tmp_path / "w.safetensors", shards):
+        user.drop(path)
+        do(user, "add_code")
+        user.click(user.dialog().accept_button)
+        user.settle()
+        run = user.space.memory.selected_run()
+        assert run.status == "done", run.message
+        assert run.state_dict_device == "cpu"
 
 
 def test_only_run_runs_a_script_and_its_file_is_never_written(user, marking, tmp_path):

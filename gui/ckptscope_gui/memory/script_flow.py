@@ -12,13 +12,26 @@ from ckptscope_gui.desk import Desk
 from ckptscope_gui.dialogs.script import ScriptDialog
 from ckptscope_gui.memory.board import Entry
 
-_FIRST_LINES = """\
-import torch
-
-state = torch.load(path, map_location=device)
-# model = YourModel()
-# model.load_state_dict(state)
+_WITH_TORCH = "import torch\n\nstate = torch.load(path, map_location=device)\n"
+_WITH_SAFETENSORS = "from safetensors.torch import load_file\n\nstate = load_file(path, device=device)\n"
+_WITH_OURS = "import ckptscope\n\nstate = ckptscope.load(path, device=device)\n"
+_FILLING = "# model = YourModel()\n# model.load_state_dict(state)\n"
+# Left as a comment, since a config can make from_pretrained fetch and run code.
+_PRETRAINED = """
+# Or, in place of all that:
+# from transformers import AutoModel
+# model = AutoModel.from_pretrained(folder).to(device)
 """
+
+
+def _first_lines(file: requests.Opened) -> str:
+    """Code that reads this kind of file. On any other, torch.load would advise weights_only=False."""
+    name = file.summary.location.lower()
+    if file.summary.is_folder or name.endswith((".json", ".gguf")):
+        reading = _WITH_OURS
+    else:
+        reading = _WITH_SAFETENSORS if name.endswith(".safetensors") else _WITH_TORCH
+    return reading + _FILLING + (_PRETRAINED if file.described_model else "")
 
 
 class ScriptFlow:
@@ -27,10 +40,11 @@ class ScriptFlow:
     def __init__(self, desk: Desk) -> None:
         self._desk, self._space = desk, desk.current
         self._caller = self._space.document if self._space else desk.connection
+        self._first_lines = _first_lines(self._space.document.file) if self._space else _WITH_TORCH + _FILLING
 
     def add_typed(self) -> None:
         """Starts from the code that was typed last, so that it can be tried on another file."""
-        source = self._desk.connection.habits.typed_code or _FIRST_LINES
+        source = self._desk.connection.habits.typed_code or self._first_lines
         taken = self._desk.memory.board.script_names if self._desk.memory else ()
         self._edit("Add My Code", Script(free_name("my code", taken), source), None)
 
@@ -49,9 +63,11 @@ class ScriptFlow:
         host = self._desk.connection.host or "this machine"
         sentences = [f"Run executes this code on {host}, as Python would."]
         if self._space:
-            file, target = self._space.document.file.summary.name, self._space.controls.target.typed()
-            target = target.partition(",")[0]
-            sentences.insert(0, f"In it, path is {file}, folder is where that lies, and device is “{target}”.")
+            file, target = self._space.document.file.summary, self._space.controls.target.typed().partition(",")[0]
+            places = f"path is {file.name}, folder is where that lies"
+            if file.is_folder:
+                places = f"folder is {file.name}, path leads to its weights"
+            sentences.insert(0, f"In it, {places}, and device is “{target}”.")
         if entry and entry.group.is_saved:
             sentences.append("It came with a saved comparison, so read it first.")
         if script.path:
@@ -60,7 +76,7 @@ class ScriptFlow:
 
     def _edit(self, title: str, script: Script, entry: Entry | None) -> None:
         def accepted() -> None:
-            if not dialog.script.path:
+            if not dialog.script.path and dialog.script.source.strip() != self._first_lines.strip():
                 self._desk.connection.habits.typed_code = dialog.script.source
             # The file or the host that the dialog spoke of may have gone meanwhile.
             if dialog.wants_run and self._desk.current is self._space and self._desk.connection.service is service:
