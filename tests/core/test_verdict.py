@@ -146,6 +146,11 @@ def test_no_plain_strategy_is_named_when_none_works():
     assert result.verdict == "Only stream does it, and it needs ckptscope."
 
 
+def test_plain_torch_is_not_said_to_fail_where_it_was_not_tried():
+    runs = run("from-pretrained", needs_transformers=True, seconds=2.0), run("stream", needs_ckptscope=True)
+    assert judge(*runs, tried_all=False).verdict == "The best of those tried is stream, which needs ckptscope."
+
+
 def test_a_small_file_makes_the_choice_moot_but_not_the_mistake():
     sentence = judge(run("map-only", model_device="cpu"), run("mmap"), weights=100).verdict
     assert sentence.startswith("At 100 B, the weights are too small for the choice to matter.")

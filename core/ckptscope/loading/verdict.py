@@ -182,6 +182,8 @@ def verdict(
     if len(runs) == 1:
         sentences = [f"{best.strategy} puts the model on {_target_name(device)}: {_cost(best, device)}."]
         sentences += ["" if plain else f"It needs {best.needs}.", too_small]
+    elif not tried_all and all(run.needs for run in runs):
+        sentences = [f"The best of those tried is {best.strategy}, which needs {best.needs}."]
     elif plain is None and sum(not flaws(run) for run in _on_target(runs, device)) > 1:
         sentences = [f"Plain torch does not do it{among}. The best is {best.strategy}, which needs {best.needs}."]
     elif plain is None:
