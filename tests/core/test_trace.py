@@ -415,3 +415,17 @@ def test_a_lines_last_change_is_in_the_curve_however_soon_it_follows_the_others(
     trace, _ = traced(write(source))
     so_far = {sample.allocated for sample in trace.samples if sample.time <= step_at(trace, 3).end}
     assert so_far >= {count * MIB for count in range(1, 13)}
+
+
+@pytest.mark.skipif(not system.LINUX, reason="only there are mapped pages watched within a line")
+def test_a_file_that_one_line_maps_and_unmaps_counts_as_read(write):
+    files.save(files.big_weights(4, mib=4), "weights.pth")
+    source = """
+        import torch
+        halves = [tensor.half() for tensor in torch.load("weights.pth", mmap=True).values()]
+        again = [tensor.clone() for tensor in halves]
+    """
+    trace, _ = traced(write(source))
+    # The pages of torch's own code that the line first uses count too.
+    assert 15 * MIB < step_at(trace, 2).read_bytes < 28 * MIB
+    assert step_at(trace, 3).read_bytes < MIB

@@ -127,6 +127,18 @@ def test_each_device_keeps_its_own_peaks_and_the_totals_are_their_sums():
     assert run.samples[-1].devices["cuda:0"].reserved == 32
 
 
+def test_a_step_has_read_the_pages_that_it_mapped_and_gave_back(monkeypatch):
+    mapped = iter([5, 5, 45, 15, 25, 25])
+    watch = SimpleNamespace(bytes_read=lambda: 0, memory=lambda: SimpleNamespace(private=0, mapped=next(mapped)))
+    monkeypatch.setattr("ckptscope.loading.recording.ProcessWatch", lambda pid: watch)
+    recording = Recording(Run("a", "A", "running"))
+    recording.start(os.getpid())
+    recording.sample()
+    for _ in range(3):
+        recording.end_step(messages.StepEnded(messages.Block("step", ""), 1.0, None, None, 0, 0, 0, {}))
+    assert [step.read_bytes for step in recording.run.steps] == [40, 10, 0]
+
+
 def test_the_driver_is_asked_about_each_device(monkeypatch):
     monkeypatch.setattr(
         "ckptscope.loading.recording.DriverWatch",

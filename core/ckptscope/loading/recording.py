@@ -57,6 +57,7 @@ class Recording:
         self._host: ProcessWatch | None = None
         self._baseline = HostMemory(0, 0)
         self._totals = _Totals()
+        self._most_mapped = 0
         self._pid = 0
         self._origin = 0.0
         self._devices: dict[str, DeviceMemory] = {}
@@ -108,6 +109,7 @@ class Recording:
         mapped = memory.mapped
         if mapped is not None:
             mapped = max(0, mapped - (self._baseline.mapped or 0))
+            self._most_mapped = max(self._most_mapped, mapped)
         devices = self._devices.values()
         sample = Sample(
             time=now - self._origin,
@@ -131,12 +133,14 @@ class Recording:
         last, devices = self.samples[-1], ended.devices.values()
         totals = _Totals(
             read=self._host.bytes_read(),
-            mapped=last.mapped or 0,
+            # A step may unmap its file before it ends, as from_pretrained does on the way to a GPU.
+            mapped=self._most_mapped,
             to_device=ended.to_device,
             to_host=ended.to_host,
         )
         rise = _Totals(*(max(0, now - was) for now, was in zip(totals, self._totals, strict=True)))
-        self._totals = totals
+        self._most_mapped = last.mapped or 0
+        self._totals = totals._replace(mapped=self._most_mapped)
         result = StepResult(
             name=ended.step.name,
             code=ended.step.code,

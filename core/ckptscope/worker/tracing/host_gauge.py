@@ -49,6 +49,13 @@ class HostGauge:
             self._has_mapped_data = any(not _NOT_DATA.search(path) for path in set(_MAPPED_FILE.findall(maps)))
         return self._has_mapped_data
 
+    def mapped(self) -> int | None:
+        """None where it cannot be had quickly."""
+        try:
+            return int(self._proc("statm")[2]) * mmap.PAGESIZE if self._has_proc else None
+        except (OSError, IndexError, ValueError):
+            return None
+
     def read(self) -> HostFigures:
         if self._has_proc:
             try:

@@ -86,6 +86,8 @@ class Meter:
         self.touched = False
         self._copied = 0
         self._host = HostFigures(0, None, 0)
+        # The mapped bytes when last seen, how many were copied since, and how many the open account has read so.
+        self._mapped = self._copied_unseen = self._read_mapped = 0
         self._devices: dict[str, DeviceMemory] = {}
         self._since = self._report_due = 0
         self._unreported: dict[Account, None] = {}
@@ -103,7 +105,7 @@ class Meter:
             seconds = (perf_counter_ns() - start) / _SECOND
             self._channel.pause(ScriptBegan(began.pid, seconds, max(0, self._host.private - before.private)))
         self._cells[slate.PRIVATE_ZERO] = self._host.private
-        self._cells[slate.MAPPED_ZERO] = self._host.mapped or 0
+        self._cells[slate.MAPPED_ZERO] = self._mapped = self._host.mapped or 0
         self._cells[slate.CLOCK_ZERO] = self._since = perf_counter_ns()
 
     def switch(self, account: Account) -> None:
@@ -114,6 +116,7 @@ class Meter:
             closing.time += elapsed
             if (
                 elapsed > _SLOW
+                or self._read_mapped
                 or not closing.looks
                 or closing.is_import
                 or account.is_import
@@ -152,14 +155,25 @@ class Meter:
             self.account.to_host += to_host
             self._copied += to_device + to_host
 
+    def note_copy_from_host(self, size: int) -> None:
+        """Looks at the mapped pages, since a loader may unmap its file before the statement ends."""
+        with self.lock:
+            self._copied_unseen += size
+            if self._copied_unseen >= _MUCH and (mapped := self._gauge.mapped()) is not None:
+                self._note_mapped(mapped)
+
+    def _note_mapped(self, mapped: int) -> None:
+        grown, self._mapped, self._copied_unseen = mapped - self._mapped, mapped, 0
+        if grown > _MUCH // 4 and not self.account.is_import and self._gauge.has_mapped_data():
+            self._read_mapped += grown
+
     def _measure_host(self, account: Account) -> bool:
         """Returns whether the statement changed much."""
         before, host = self._host, self._gauge.read()
         self._host, cells = host, self._cells
         change, newly_mapped = host.private - before.private, (host.mapped or 0) - (before.mapped or 0)
-        read = max(0, host.read - before.read)
-        if newly_mapped > _MUCH // 4 and not account.is_import and self._gauge.has_mapped_data():
-            read += newly_mapped
+        self._note_mapped(host.mapped or 0)
+        read, self._read_mapped = max(0, host.read - before.read) + self._read_mapped, 0
         if account.is_import:
             cells[slate.PRIVATE_ZERO] += change
             cells[slate.MAPPED_ZERO] += newly_mapped

@@ -131,6 +131,8 @@ class TorchWatch:
                 self._meter.count_copy(to_device=0 if result.is_cpu else bytes_of(result))
                 self._ledger.note_arrival(result, statement, thread.load)
                 return
+            if source.is_cpu:
+                self._meter.note_copy_from_host(bytes_of(source))
             if source.is_cpu and not result.is_cpu:
                 self._meter.count_copy(to_device=bytes_of(source))
             elif result.is_cpu and not source.is_cpu:
