@@ -8,6 +8,7 @@ import torch
 
 import ckptscope
 from ckptscope.model.contents.tree import Tree
+from support import files
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -125,6 +126,12 @@ def test_a_file_that_is_cut_anywhere_says_so(model):
     for size in range(4, len(data) - 32, 23):
         model.write_bytes(data[:size])
         assert ckptscope.check(model).findings[0].code == "truncated"
+
+
+def test_the_fix_for_a_cut_file_works(model, tmp_path):
+    model.write_bytes(model.read_bytes()[:-100])
+    files.run("export", model, tmp_path / "out.pth", *ckptscope.check(model).fix_arguments)
+    assert list(torch.load(tmp_path / "out.pth")) == ["blk.0.attn_q.weight", "blk.0.attn_norm.weight"]
 
 
 def test_a_damaged_header_is_read_or_refused(model):

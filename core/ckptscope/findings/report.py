@@ -103,8 +103,8 @@ def _headline(subject: Subject, findings: list[Finding], place: str) -> tuple[st
 
 
 def _completed(subject: Subject, findings: list[Finding]) -> list[Finding]:
-    """Turns a remap into an export where the format has none, and gives each fix its code."""
-    is_remappable = not subject.checkpoint.why_not_remappable()
+    """Turns a remap into an export where the format has none, decodes what torch cannot hold, and adds the code."""
+    is_remappable, needs_decoding = not subject.checkpoint.why_not_remappable(), subject.checkpoint.needs_decoding
     snippet_for = functools.cache(functools.partial(snippets.for_fix, subject))
     completed = []
     for found in findings:
@@ -113,6 +113,8 @@ def _completed(subject: Subject, findings: list[Finding]) -> list[Finding]:
             continue
         if not fix.needs_export and not is_remappable:
             fix = replace(fix, label="Export the Weights", needs_export=True)
+        if needs_decoding:
+            fix = replace(fix, repairs=replace(fix.repairs, dequantize=True))
         completed.append(replace(found, fix=fix, snippet=found.snippet or snippet_for(fix)))
     return completed
 

@@ -79,7 +79,7 @@ def find(subject: Subject) -> Iterator[Finding]:
                     problem.message,
                     where=checkpoint.name,
                     advice="An exported copy is a plain .pth.",
-                    fix=Fix("Export", Repairs(dequantize=checkpoint.needs_decoding)),
+                    fix=Fix("Export", Repairs()),
                     title="The file is not packed as torch writes it",
                     snippet=snippets.plain_load(subject) if checkpoint.container.loader == "safetensors" else "",
                     stops_load=problem.severity == ERROR,
