@@ -171,6 +171,16 @@ def test_what_only_a_config_would_say_is_not_guessed(name, cause, tmp_path):
     assert not ckptscope.diff(layer.save(tmp_path / "with config"), folder).differs
 
 
+@pytest.mark.parametrize("is_decodable", [True, False])
+def test_a_plain_model_is_pointed_to_a_decoded_copy(is_decodable, tmp_path):
+    layer = quantized.gptq()
+    torch.save({"fc.weight": layer.plain, "fc.bias": torch.ones(3)}, tmp_path / "plain.pth")
+    folder = layer.save(tmp_path / "model", with_config=is_decodable)
+    (found,) = ckptscope.check(folder, against=tmp_path / "plain.pth", on="cpu").findings
+    assert found.code == "quantized-weights"
+    assert ("--dequantize" in found.advice) == is_decodable
+
+
 def test_autogptqs_own_config_file_is_enough(tmp_path):
     layer = quantized.gptq()
     folder = layer.save(tmp_path / "model", with_config=False)

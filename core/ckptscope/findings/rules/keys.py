@@ -234,6 +234,9 @@ class _Differences:
         elif in_file:
             message = f"The file has quantized weights for {which}, and the model is not quantized that way."
             advice = "Quantize the model first, in the way that it was before saving, and then load the file into it."
+            weights = self._subject.checkpoint.quantized
+            if weights and not any(weight.scheme.obstacle for weight in weights):
+                advice += " Or load a copy made with `ckptscope export --dequantize`."
         else:
             message = f"The model is quantized in {which}, and the file's weights are not."
             advice = "Load the file into the model before it is quantized, and quantize it afterwards."
