@@ -1,10 +1,16 @@
 """A folder of rank shards in the window."""
 
+import contextlib
+
 import pytest
 import torch
 from PySide6.QtCore import Qt
 
+from ckptscope.base.jobs import Job
+from ckptscope.service import requests
+from ckptscope_gui.overview.colouring import totals
 from support import rank_files
+from support.driving import ThroughJson
 
 WEIGHTS = {"weight": torch.arange(60.0).reshape(6, 10), "bias": torch.ones(6)}
 
@@ -32,3 +38,14 @@ def test_the_tree_has_whole_tensors_and_an_export_merges_them(user, step, tmp_pa
         user.click(dialog.accept_button)
         user.settle()
     rank_files.assert_same_weights(torch.load(tmp_path / "merged.pth"), WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"), [("cpu", [("cpu", 264)]), ("cuda:{}", [("several devices", 240), ("cuda:1", 24)])]
+)
+def test_the_overview_has_the_devices_that_the_ranks_saved_on(tmp_path, tag, expected):
+    step = rank_files.zero(tmp_path / "run", [WEIGHTS], stage=2, ranks=2, tag=tag)
+    with contextlib.closing(ThroughJson()) as service:
+        file = service.call(requests.Open(str(step)), Job())
+        overview = service.call(requests.ShowOverview(file.handle), Job())
+    assert totals(overview.tiles[0].shares, "device") == expected

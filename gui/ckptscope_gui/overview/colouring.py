@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from PySide6.QtGui import QColor
 
-from ckptscope.model.contents.tiles import Share
+from ckptscope.model.contents.tiles import SEVERAL_DEVICES, Share
 from ckptscope_gui.theme import Theme
 
 Colouring = Literal["device", "dtype", "role"]
@@ -51,7 +51,7 @@ class Colours:
     def of(self, colouring: Colouring, name: str) -> QColor:
         muted = self._theme.colors.muted
         if colouring == "device":
-            return self._theme.device_color("" if name == NO_DEVICE else name)
+            return self._theme.device_color("" if name in (NO_DEVICE, SEVERAL_DEVICES) else name)
         if colouring == "role":
             return QColor(_ROLES.get(name, muted))
         if name not in _DTYPES and name not in self._spare and len(self._spare) < len(_SPARE):

@@ -10,8 +10,9 @@ from ckptscope.base.jobs import Job
 from ckptscope.base.text import format_shape, printable, shorten
 from ckptscope.model.contents.census import Census
 from ckptscope.model.contents.footprints import footprints, unused_bytes
-from ckptscope.model.contents.tiles import Large, Overview, Share, Tile
+from ckptscope.model.contents.tiles import SEVERAL_DEVICES, Large, Overview, Share, Tile
 from ckptscope.model.contents.tree_nodes import Node
+from ckptscope.model.tensors import Tensor
 
 MOST_TILES = 800
 _LARGEST = 20
@@ -36,6 +37,12 @@ def _descendants(top: Node) -> list[Node]:
     return found
 
 
+def _device_of_ranks(tensor: Tensor) -> str:
+    """A merged tensor is on no device, but its parts were saved on some."""
+    devices = {chunk.storage.device or "" for chunk in tensor.chunks if chunk.storage}
+    return SEVERAL_DEVICES if len(devices) > 1 else "".join(devices)
+
+
 class _Weighing:
     """The bytes under each node of one group, with those that tensors share counted once."""
 
@@ -53,7 +60,10 @@ class _Weighing:
         for place, size in zip(order, self.sizes, strict=True):
             if size:
                 node = leaves[place][0]
-                self.own[node] = (node.device, node.whole.dtype, roles[place]), size
+                self.own[node] = (
+                    (node.device or _device_of_ranks(leaves[place][1]), node.whole.dtype, roles[place]),
+                    size,
+                )
         self._groups: dict[Node, _Sums] = {}
         self.nbytes: dict[Node, int] = {}
         for node in reversed(nodes):

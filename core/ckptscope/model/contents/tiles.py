@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from ckptscope.model.contents.rows import RowPath
 
+# Stands for the device of a merged tensor whose ranks saved on different ones.
+SEVERAL_DEVICES = "several devices"
+
 
 class Share(NamedTuple):
     """The bytes that have one device, dtype and role."""
