@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 import traceback
+from collections.abc import Callable
 
 from ckptscope.base import codec, system
 from ckptscope.worker.messages import REQUESTS, Reply, Request, to_line
@@ -18,6 +19,7 @@ class Channel:
     def __init__(self) -> None:
         self._input, self._output = system.take_standard_streams()
         self._lock = threading.RLock()  # A traced finalizer or signal handler may send in the middle of a send.
+        self._sent = 0
         self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -34,8 +36,16 @@ class Channel:
     def send(self, message: Reply) -> None:
         line = b"\n" + to_line(message)
         with self._lock:
+            self._sent += 1
             self._output.write(line)
             self._output.flush()
+
+    def send_sample(self, take: Callable[[], Reply]) -> None:
+        """Drops a sample that another message has overtaken, which would put old figures after new ones."""
+        before, sample = self._sent, take()
+        with self._lock:
+            if self._sent == before:
+                self.send(sample)
 
     def receive(self) -> Request:
         return self._inbox.get()

@@ -40,7 +40,7 @@ class DeviceWatch:
 
     def _sample(self) -> None:
         while not self._stopped.wait(_SAMPLE_SECONDS):
-            self._channel.send(DeviceSample(self.memory(with_peak=False)))
+            self._channel.send_sample(lambda: DeviceSample(self.memory(with_peak=False)))
 
     def synchronize(self) -> None:
         for device in self.devices:

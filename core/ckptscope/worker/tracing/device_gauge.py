@@ -60,7 +60,7 @@ class DeviceGauge:
     def _sample(self) -> None:
         sys.settrace(None)
         while not self._is_stopped:
-            self._channel.send(DeviceSample(self.read()))
+            self._channel.send_sample(lambda: DeviceSample(self.read()))
             time.sleep(_SAMPLE_SECONDS)
 
     def stop(self) -> None:
