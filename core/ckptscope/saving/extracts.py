@@ -53,23 +53,21 @@ class Extract(NamedTuple):
             return
         import numpy as np
 
-        from ckptscope.values.reading import Reader, as_numbers, number_type
+        from ckptscope.base.threads import map_in_order
+        from ckptscope.values.casts import cast
+        from ckptscope.values.reading import Reader
 
-        for block in Reader(self.view).blocks():
-            if self.dtype != self.view.dtype or self.view.flags:
-                numbers = as_numbers(block, self.view)
-                with np.errstate(all="ignore"):
-                    # torch narrows through float32, which rounds a few values differently from one step.
-                    narrowed = numbers.astype(np.float32) if ITEM_BYTES[self.dtype] < 4 else numbers
-                    block = narrowed.astype(number_type(self.dtype))
-                    overflowed = np.isfinite(numbers) & ~np.isfinite(block)
-                    if self.dtype == "float8_e4m3fn":  # It has no Inf, so torch saturates.
-                        block = narrowed.clip(-448, 448).astype(block.dtype)
-                    if overflowed.any():
-                        notes.warn(f"Overflow: some values are too large for {self.dtype}", self.name)
-                    if np.count_nonzero(block) < np.count_nonzero(numbers):
-                        notes.warn(f"Underflow: some values are too small for {self.dtype}, and became zero", self.name)
-            sink.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+        blocks = Reader(self.view).blocks()
+        if self.dtype == self.view.dtype and not self.view.flags:
+            for block in blocks:
+                sink.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+            return
+        for done in map_in_order(lambda block: cast(block, self.view, self.dtype), blocks):
+            if done.overflowed:
+                notes.warn(f"Overflow: some values are too large for {self.dtype}", self.name)
+            if done.underflowed:
+                notes.warn(f"Underflow: some values are too small for {self.dtype}, and became zero", self.name)
+            sink.write(done.elements.view(np.uint8).data)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -19,6 +19,7 @@ from ckptscope.storage.sources import ByteSource
 
 Array: TypeAlias = np.ndarray
 BLOCK_ELEMENTS = 1 << 21
+_CACHED_ELEMENTS = 1 << 15
 _LARGEST_READ, _SMALL_READ = 16 << 20, 128 << 10
 # NumPy has no type for an element of these, so `as_numbers` unpacks them.
 WIDENED = ("complex32", "float4_e2m1fn_x2")
@@ -60,6 +61,13 @@ def _resolve_flags(elements: Array, tensor: Tensor) -> None:
         np.negative(numbers, out=numbers)
 
 
+@functools.cache
+def _widened(dtype: str) -> Array:
+    """Every value of a narrow float, by its bits. Looking one up is faster than NumPy's conversion."""
+    with np.errstate(invalid="ignore"):
+        return np.arange(256 ** ITEM_BYTES[dtype], dtype=raw_type(dtype)).view(number_type(dtype)).astype(np.float32)
+
+
 def as_numbers(raw: Array, tensor: Tensor) -> Array:
     """Raw elements as a type that NumPy can compute with. float4 gains a last axis of two."""
     if tensor.dtype == "float4_e2m1fn_x2":
@@ -69,7 +77,9 @@ def as_numbers(raw: Array, tensor: Tensor) -> Array:
         numbers = halves.view(np.complex64).reshape(raw.shape)
     else:
         numbers = raw.view(number_type(tensor.dtype))
-        if tensor.dtype.startswith(("bfloat", "float8", "float16")):
+        if tensor.dtype.startswith(("float8", "float16")) and raw.size >= _CACHED_ELEMENTS:
+            numbers = _widened(tensor.dtype).take(raw, mode="wrap")
+        elif tensor.dtype.startswith(("bfloat", "float8", "float16")):
             numbers = numbers.astype(np.float32)
     flags = tensor.flags or {}
     numbers = numbers.conj() if flags.get("conj") else numbers
@@ -114,10 +124,19 @@ def boxes(shape: Sequence[int], elements: int = BLOCK_ELEMENTS) -> Iterator[Box]
             yield [*position, range(start, min(start + rows, length)), *whole]
 
 
+def cached_pieces(size: int) -> Iterator[slice]:
+    """Cuts a flat block into pieces that stay in the processor's cache through a series of steps."""
+    return (slice(start, start + _CACHED_ELEMENTS) for start in range(0, size, _CACHED_ELEMENTS))
+
+
 def _gather(source: ByteSource, first: int, stride: Sequence[int], out: Array) -> None:
     """Fills `out` from element `first` on, halving along the widest stride until a read is worth making."""
     width = out.itemsize
     span = width * (1 + sum((size - 1) * step for size, step in zip(out.shape, stride, strict=True)))
+    axes = zip(out.shape, stride, out.strides, strict=True)
+    if out.flags.c_contiguous and all(size == 1 or step * width == own for size, step, own in axes):
+        source.read_into(first * width, out.reshape(-1).view(np.uint8).data)
+        return
     if span <= _SMALL_READ or (span <= _LARGEST_READ and (span <= 8 * out.nbytes or source.remote)):
         buffer = np.empty(span, np.uint8)
         source.read_into(first * width, buffer.data)
