@@ -12,6 +12,8 @@ from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.tensors import Chunk, Piece, Storage, Tensor
 from ckptscope.storage.sources import ByteSource, Window
 
+_SIZES_FOR_A_THREAD = range(1 << 20, 1 << 30)
+
 
 class _Sum:
     """The CRC of a record's first `done` bytes."""
@@ -54,13 +56,32 @@ def failed_records(checkpoint: Checkpoint, job: Job) -> list[str]:
     return [name for name, (crc, open_source) in summed if _Sum().fails(crc, open_source, job)]
 
 
+def _is_local(storage: Storage) -> bool:
+    try:
+        return storage.open().descriptor() is not None
+    except Unreadable:
+        return False
+
+
 def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Piece], list[str]]:
     """The storages and chunks that fail, and the names of other records that do."""
+    from ckptscope.base.threads import map_in_order  # A plain remap would wait for it.
+
     storages = [storage for each in checkpoint.family() for storage in each.storages if storage.crc]
     chunked = [tensor for _, tensor in checkpoint.tensors if tensor.chunks and not tensor.chunks[0].storage]
     job.begin("Checking CRCs", sum(storage.nbytes for storage in storages) + sum(tensor.nbytes for tensor in chunked))
     pieces: list[Piece] = [*storages, *(chunk for tensor in chunked for chunk in tensor.chunks)]
-    return {piece for piece in pieces if _Sum().piece_fails(piece, job)}, failed_records(checkpoint, job)
+    # A thread reports no progress, so it gets no storage that takes long.
+    shared = [each for each in storages if each.nbytes in _SIZES_FOR_A_THREAD and _is_local(each)]
+    verdicts = map_in_order(lambda storage: _Sum().piece_fails(storage, Job(token=job.token)), shared)
+    failed = set[Piece]()
+    for storage, fails in zip(shared, verdicts, strict=True):
+        job.advance(storage.nbytes)
+        if fails:
+            failed.add(storage)
+    done = set[Piece](shared)
+    failed.update(piece for piece in pieces if piece not in done and _Sum().piece_fails(piece, job))
+    return failed, failed_records(checkpoint, job)
 
 
 class _SummedSource(ByteSource):
