@@ -85,14 +85,14 @@ def _norms(a: Tensor, b: Tensor, gaps: Gaps) -> tuple[float, float] | None:
     return (gaps.distance, gaps.length) if are_floats and not is_sparse(a) and not is_sparse(b) else None
 
 
-def _tensor_entry(pair: Pair, known: _Known, job: Job) -> Entry:
+def _tensor_entry(pair: Pair, known: _Known, job: Job, *, weigh_equal: bool) -> Entry:
     """`known` keeps tied tensors from being read once for each name."""
     a, b = pair.a.tensor, pair.b.tensor
     assert a is not None
     assert b is not None
     identity = _data_identity(a), _data_identity(b)
     if identity not in known:
-        known[identity] = compare_tensors(a, b, job)
+        known[identity] = compare_tensors(a, b, job, weigh_equal=weigh_equal)
     change, gaps = known[identity]
     what, remarks = list(change.what), [change.note] if change.note else []
     are_tensors = isinstance(pair.a.source, Tensor) and isinstance(pair.b.source, Tensor)
@@ -110,7 +110,7 @@ def _tensor_entry(pair: Pair, known: _Known, job: Job) -> Entry:
     return Entry.of(change)._replace(a=a, b=b, norms=norms)
 
 
-def _paired(pairing: Pairing, job: Job) -> Iterator[Entry]:
+def _paired(pairing: Pairing, job: Job, *, weigh_equal: bool) -> Iterator[Entry]:
     """The changes, and the tensors that are the same, in the first file's order."""
     tensors = (result.a.tensor for result in pairing.results if isinstance(result, Pair))
     job.begin("Diffing values", sum(min(t.numel, t.geometry.span) for t in tensors if t))
@@ -118,7 +118,7 @@ def _paired(pairing: Pairing, job: Job) -> Iterator[Entry]:
     for result in pairing.results:
         if not isinstance(result, Pair):
             yield Entry.of(result)
-        elif (entry := _tensor_entry(result, known, job)).change or not result.quiet:
+        elif (entry := _tensor_entry(result, known, job, weigh_equal=weigh_equal)).change or not result.quiet:
             yield entry
 
 
@@ -181,14 +181,19 @@ def _suggestion(pairing: Pairing, first: Side, second: Side) -> tuple[list[str],
 
 def diff(first: Checkpoint, second: Checkpoint, job: Job) -> Diff:
     """The keys that `second` adds to, removes from and changes in `first`, by dotted name."""
-    return diff_in_detail(first, second, job)[0]
+    return diff_in_detail(first, second, job, weigh_equal=False)[0]
 
 
-def diff_in_detail(first: Checkpoint, second: Checkpoint, job: Job) -> tuple[Diff, Iterator[Entry]]:
-    """The diff, and an entry for each of its keys and for each tensor that is the same."""
+def diff_in_detail(
+    first: Checkpoint, second: Checkpoint, job: Job, *, weigh_equal: bool = True
+) -> tuple[Diff, Iterator[Entry]]:
+    """The diff, and an entry for each of its keys and for each tensor that is the same.
+
+    `weigh_equal` gives those their norms too, which a group's relative change needs.
+    """
     sides = Side(first, job), Side(second, job)
     pairing, only_weights = _pair(*sides, job)
-    paired = list(_paired(pairing, job))
+    paired = list(_paired(pairing, job, weigh_equal=weigh_equal))
     changed = [entry.change for entry in paired if entry.change]
     added, removed, unknown = pairing.added, pairing.removed, list[str]()
     notes = [f"{each.name}: {problem.message}" for each in (first, second) for problem in _problems(each)]

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptscope.base.jobs import Job
+from ckptscope.base.threads import map_in_order
 from ckptscope.model.tensors import Tensor
 from ckptscope.values import sparse
 from ckptscope.values.overlap import TooRepetitive, fold, is_affordable, numbers_in_use, weighed
-from ckptscope.values.reading import BLOCK_ELEMENTS, Array, Reader, as_numbers, viewable
+from ckptscope.values.reading import BLOCK_ELEMENTS, Array, Reader, as_numbers, cached_pieces, viewable
 
 
 def scaled_norm(sizes: Array, weights: Array | None) -> float:
@@ -21,6 +22,11 @@ def scaled_norm(sizes: Array, weights: Array | None) -> float:
         return largest
     squares = np.square(sizes / largest)
     return largest * math.sqrt((squares if weights is None else squares * weights).sum())
+
+
+def _length(numbers: Array) -> float:
+    # Not `dot`, whose library starts threads that cost more than they save.
+    return math.sqrt(np.einsum("i,i", numbers, numbers))
 
 
 def _wide(numbers: Array) -> Array:
@@ -67,6 +73,42 @@ class Gaps:
 
     @np.errstate(all="ignore")
     def add(self, a: Array, b: Array, weights: Array | None = None, *, signed_zeros: bool = False) -> None:
+        """Accounts for two flat blocks of numbers."""
+        if weights is not None or a.dtype != np.float32 or b.dtype != np.float32:
+            self._add_any(a, b, weights, signed_zeros=signed_zeros)
+            return
+        for piece in cached_pieces(a.size):
+            if not self._add_finite(a[piece], b[piece], signed_zeros=signed_zeros):
+                self._add_any(a[piece], b[piece], None, signed_zeros=signed_zeros)
+
+    def merge(self, other: Gaps) -> None:
+        if other.largest is not None:
+            self.largest = max(self.largest or 0.0, other.largest)
+        self.distance = math.hypot(self.distance, other.distance)
+        self.length = math.hypot(self.length, other.length)
+        self.to_nan += other.to_nan
+        self.from_nan += other.from_nan
+        self.to_inf += other.to_inf
+        self.from_inf += other.from_inf
+        self.zeros_differ_in_sign |= other.zeros_differ_in_sign
+
+    def _add_finite(self, a: Array, b: Array, *, signed_zeros: bool) -> bool:
+        """The short way for float32, whose squares fit in float64. Adds nothing unless every number is finite."""
+        wide = a.astype(np.float64)
+        length = _length(wide)
+        wide -= b.astype(np.float64)
+        distance = _length(wide)
+        if not math.isfinite(length + distance):
+            return False
+        self.length = math.hypot(self.length, length)
+        if distance:
+            self.distance = math.hypot(self.distance, distance)
+            self.largest = max(self.largest or 0.0, float(wide.max()), -float(wide.min()))
+        elif signed_zeros:
+            self.zeros_differ_in_sign |= bool(_signs_differ(a, b).any())
+        return True
+
+    def _add_any(self, a: Array, b: Array, weights: Array | None, *, signed_zeros: bool) -> None:
         def norm(sizes: Array, chosen: Array) -> float:
             return scaled_norm(sizes, None if weights is None else weights[chosen])
 
@@ -92,10 +134,20 @@ class Gaps:
 def _plain_gaps(first: Tensor, second: Tensor, job: Job) -> Gaps:
     folded, gaps = fold(first, second), Gaps()
     readers = [Reader(tensor) for tensor in folded.tensors]
-    for box, all_weights in folded.blocks(BLOCK_ELEMENTS // 2):
-        (a, weights), (b, _) = (numbers_in_use(as_numbers(r.read(box), r.tensor), all_weights) for r in readers)
-        gaps.add(a, b, weights, signed_zeros=first.dtype == second.dtype)
-        job.advance(a.size)
+
+    def measured(block: tuple[list[Array], Array | None]) -> tuple[Gaps, int]:
+        raws, all_weights = block
+        pairs = zip(raws, folded.tensors, strict=True)
+        (a, weights), (b, _) = (numbers_in_use(as_numbers(raw, tensor), all_weights) for raw, tensor in pairs)
+        found = Gaps()
+        found.add(a, b, weights, signed_zeros=first.dtype == second.dtype)
+        return found, a.size
+
+    # Read on this thread, since a compressed record can only be read in order.
+    blocks = (([each.read(box) for each in readers], weights) for box, weights in folded.blocks(BLOCK_ELEMENTS // 2))
+    for found, size in map_in_order(measured, blocks):
+        gaps.merge(found)
+        job.advance(size)
     gaps.to_nan *= folded.repeats
     gaps.from_nan *= folded.repeats
     gaps.to_inf *= folded.repeats

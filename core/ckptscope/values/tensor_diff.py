@@ -11,6 +11,7 @@ from ckptscope.values.diff_entries import MISSING_DATA, NOT_COMPARED
 from ckptscope.values.gaps import Gaps, measure, same_parts
 from ckptscope.values.overlap import TooRepetitive
 from ckptscope.values.results import Change
+from ckptscope.values.same_bytes import have_same_bytes
 from ckptscope.values.sparse import Unsortable, is_sparse
 
 
@@ -86,8 +87,11 @@ def _compare_data(a: Tensor, b: Tensor, job: Job) -> tuple[Gaps, list[str]]:
     return gaps, remarks
 
 
-def compare_tensors(a: Tensor, b: Tensor, job: Job) -> tuple[Change, Gaps]:
-    """A change with no name, whose `what` is empty for equal tensors; and the account behind its figures."""
+def compare_tensors(a: Tensor, b: Tensor, job: Job, *, weigh_equal: bool = True) -> tuple[Change, Gaps]:
+    """A change with no name, whose `what` is empty for equal tensors; and the account behind its figures.
+
+    Without `weigh_equal`, the account of equal tensors may be empty, which is much faster.
+    """
     what = ["device"] if a.device and b.device and a.device != b.device else []
     what += [aspect for aspect in ("dtype", "shape") if getattr(a, aspect) != getattr(b, aspect)]
     if _layout(a) != _layout(b):
@@ -96,7 +100,8 @@ def compare_tensors(a: Tensor, b: Tensor, job: Job) -> tuple[Change, Gaps]:
     has_data = [not tensor.missing and bool(tensor.pieces) for tensor in (a, b)]
     if a.shape == b.shape and all(has_data):
         try:
-            gaps, remarks = _compare_data(a, b, job)
+            if weigh_equal or isinstance(a.dtype, UnknownDtype) or not have_same_bytes(a, b, job):
+                gaps, remarks = _compare_data(a, b, job)
         except (TooRepetitive, Unsortable, DtypeNotKnown, CannotDecode) as refusal:
             what.append(NOT_COMPARED)
             remarks = [str(refusal)]
