@@ -11,7 +11,7 @@ from ckptscope.findings.rules.layout import has_usable_names
 from ckptscope.findings.subject import Subject
 from ckptscope.model.contents.index import dotted
 from ckptscope.model.contents.key_fit import Fit
-from ckptscope.model.contents.weights import wrapper_prefix
+from ckptscope.model.contents.weights import WRAPPER_PREFIXES, wrapper_prefix
 from ckptscope.model.records import metadata_of
 from ckptscope.model.repairs import Fix, Repairs
 
@@ -100,6 +100,9 @@ def _of_the_weights(subject: Subject) -> Iterator[Finding]:
 
 
 def _of_other_models(subject: Subject) -> Iterator[Finding]:
+    # Finding a part by its name takes a pass over its siblings, of which a list of records has thousands.
+    if not any(prefix in name for name, _ in subject.checkpoint.tensors for prefix in WRAPPER_PREFIXES):
+        return
     for part in subject.parts:
         is_another = part.role in ("model", "EMA") and part.name not in ("", subject.weights_name)
         if is_another and (prefix := _prefix_of(subject, part.name)):
