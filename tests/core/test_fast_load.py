@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 import ckptscope
 from ckptscope.base import system
@@ -196,3 +197,50 @@ def test_a_target_that_overlaps_itself_is_refused_before_any_write(tmp_path, sha
         ckptscope.load(path, into=model)
     assert not model.first.any()
     assert not model.odd.any()
+
+
+@pytest.mark.skipif(not system.LINUX, reason="only Linux has direct reads")
+def test_safetensors_at_either_alignment_is_read_directly_when_cold(tmp_path, monkeypatch):
+    state = {"a": torch.rand(3_000_000).double(), "b": torch.rand(700_001)}
+    monkeypatch.setattr(system, "is_cached", lambda path: False)
+    starts = set()
+    for padding in (0, 8):
+        save_file(state, path := tmp_path / f"{padding}.safetensors", {"pad": "x" * padding})
+        starts.add(int.from_bytes(path.read_bytes()[:8], "little") % 16)
+        with mock.patch.object(system, "open_direct", wraps=system.open_direct) as opening:
+            files.assert_same(dict(ckptscope.load(path)), state)
+        assert opening.call_count == 4
+    assert starts == {0, 8}
+
+
+THROUGH_THE_RING = """
+import json, sys, threading, torch, ckptscope
+from ckptscope.base import system
+from ckptscope.torch_io import ring
+path, device, cache = sys.argv[1:]
+system.is_cached = lambda path: cache == "warm"
+if cache == "cold, with no direct reads":
+    system.open_direct = lambda fd: None
+read_all, batches, others_are_done = ring.read_all, [], threading.Event()
+def slow_at_first(reads, **options):
+    batches.append(len(reads))
+    if len(batches) == 1 and cache == "cold":
+        assert others_are_done.wait(120), "the first read held up the others"
+    elif len(batches) == 7:
+        others_are_done.set()
+    read_all(reads, **options)
+ring.read_all = slow_at_first
+ours, theirs = ckptscope.load(path, device), torch.load(path)
+print(json.dumps([all(torch.equal(ours[key].cpu(), theirs[key]) for key in theirs), max(batches)]))
+"""
+
+
+@pytest.mark.parametrize("cache", ["warm", "cold", "cold, with no direct reads"])
+def test_tensors_of_every_size_reach_a_device_and_small_ones_share_a_buffer(tmp_path, accelerator, cache):
+    sizes = [(9 << 20) + 1, *range(1, 300), 1 << 20, (4 << 20) - 1, 5, 4 << 20, (13 << 20) + 4097, (1 << 20) + 3]
+    state = {str(at): torch.randint(256, (size,), dtype=torch.uint8) for at, size in enumerate(sizes)}
+    same, most_in_a_buffer = json.loads(
+        files.python(THROUGH_THE_RING, files.save(state, tmp_path / "f"), accelerator, cache)
+    )
+    assert same
+    assert most_in_a_buffer >= 299

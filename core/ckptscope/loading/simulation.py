@@ -13,11 +13,9 @@ from ckptscope.loading.pretrained_load import Arrival
 from ckptscope.loading.sizes import Part, Sizes
 from ckptscope.loading.steps import Effect
 from ckptscope.model.devices import is_accelerator, is_several
+from ckptscope.model.staging import SLOT_BYTES, ring_slots
 from ckptscope.model.tensors import Storage
 
-# The staging ring of `ckptscope.load`.
-_RING_BYTES = 16 << 20
-_RING_SLOTS = 4
 # The threads on which from_pretrained copies.
 _PRETRAINED_THREADS = 4
 
@@ -228,17 +226,17 @@ class Simulation:
 
     def _stream(self) -> None:
         """A weight of another dtype is cast on the host, by itself. Any other goes through the ring, or straight in."""
-        staging = 0
+        cast = through_ring = 0
         for weight in self._sizes.distinct:
             place, size = self._sizes.in_model(weight)
             self._cost.read += weight.size
             self._send(place, size)
             if size != weight.size:
-                staging = max(staging, weight.size + size if is_accelerator(place) else weight.size)
+                cast = max(cast, weight.size + size if is_accelerator(place) else weight.size)
             elif is_accelerator(place):
-                staging = max(staging, min(_RING_BYTES, _RING_SLOTS * size))
+                through_ring += size
         self.state_on = self.model_on
-        self._note_peaks(staging=staging)
+        self._note_peaks(staging=cast + min(through_ring, SLOT_BYTES * ring_slots(through_ring)))
 
     def _arrive_on_host(self, arrivals: list[Arrival]) -> int:
         """Returns the most that fusing a tensor holds besides."""

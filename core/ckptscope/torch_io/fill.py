@@ -184,7 +184,8 @@ def fill(
         if device_map:
             place(model, device_map, state, filled=saved.keys() & state.keys())
             state = _fillable(model, checkpoint, tensors)
-        _write(saved, state, Transfer(is_cold(checkpoint)))
+        with Transfer(is_cold(checkpoint)) as transfer:
+            _write(saved, state, transfer)
         require_one_version(checkpoint)
     if tensors is not as_saved:
         selection = weights.Selection(saved, trail=(), prefix="")

@@ -78,12 +78,15 @@ def _start_reading(
     if mapping is not None and place == "cpu" and (local := source.descriptor()):
         part: torch.UntypedStorage = mapping[local[1] : local[1] + source.size]
         return part
-    return transfer.new(source, place).untyped_storage()
+    # Half of all safetensors files start their data at 8 modulo 16, which suits every dtype that they can hold.
+    alignment = 16 if storage.dtype == "complex128" else 8
+    return transfer.new(source, place, alignment).untyped_storage()
 
 
-def _read(places: dict[Storage, str], transfer: Transfer, mapping: torch.UntypedStorage | None) -> Loaded:
-    loaded = {storage: _start_reading(storage, place, transfer, mapping) for storage, place in places.items()}
-    transfer.run()
+def _read(places: dict[Storage, str], mapping: torch.UntypedStorage | None, *, cold: bool) -> Loaded:
+    with Transfer(cold) as transfer:
+        loaded = {storage: _start_reading(storage, place, transfer, mapping) for storage, place in places.items()}
+        transfer.run()
     for storage, place in places.items():
         if storage.big_endian and place != "meta":
             loaded[storage].byteswap(torch_dtype(storage.dtype))
@@ -110,10 +113,10 @@ def read_storages(
     cold = is_cold(checkpoint)
     mapping = _mapped_file(checkpoint) if mmap else None
     if destination.mover is None:
-        return _read(places, Transfer(cold), mapping)
+        return _read(places, mapping, cold=cold)
     loaded: Loaded = {}
     for batch in _batches(places):
-        on_host = _read(batch, Transfer(cold), mapping)
+        on_host = _read(batch, mapping, cold=cold)
         for storage in batch:
             loaded[storage] = moved(destination.mover, on_host.pop(storage), saved_tag(storage))
     return loaded
