@@ -6,7 +6,6 @@ import runpy
 import textwrap
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -20,6 +19,7 @@ from ckptscope.loading.predict import predict
 from ckptscope.loading.results import DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.steps import MAP_STYLES
 from support import files, systems, troubles
+from support.systems import workers
 
 W = 64 * files.MIB
 MODEL = """
@@ -120,14 +120,6 @@ def test_running_out_of_device_memory(weights, accelerator, monkeypatch):
     assert "out of memory" in run.message
     assert max(sample.allocated or 0 for sample in run.samples) >= W
     assert not accelerator.startswith("twin") or "not expected to fit" in done.stderr
-
-
-def workers():
-    return [
-        child
-        for child in psutil.Process().children(recursive=True)
-        if child.status() != "zombie" and "start.py" in child.cmdline()[-1]
-    ]
 
 
 @pytest.mark.parametrize("status", ["killed", "cancelled"])

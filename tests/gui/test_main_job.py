@@ -1,4 +1,3 @@
-import psutil
 import pytest
 import torch
 from PySide6.QtCore import Qt
@@ -7,6 +6,7 @@ from PySide6.QtTest import QAbstractItemModelTester
 from PySide6.QtWidgets import QMessageBox
 
 from support import files
+from support.systems import workers
 
 W = 64 * files.MIB
 
@@ -130,13 +130,6 @@ def test_a_run_that_will_not_fit_waits_to_be_confirmed(twin, start, on_gpu, monk
 
 @pytest.mark.parametrize("how", ["cancel", "close"])
 def test_stopping_a_load_ends_its_worker(user, on_gpu, how):
-    def workers():
-        return [
-            p
-            for p in psutil.Process().children(recursive=True)
-            if p.status() != "zombie" and "start.py" in p.cmdline()[-1]
-        ]
-
     user.drop(on_gpu)
     user.until(lambda: user.window.connection.machine)
     user.click(user.space.controls.compare_button)

@@ -7,6 +7,7 @@ import torch
 from PySide6.QtCore import Qt
 
 from support import files, servers
+from support.systems import is_worker
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_working_on_a_server_until_the_connection_is_cut(user, ssh, twin, tmp_pa
     files.assert_same(torch.load(tmp_path / "cpu.pth"), files.big_weights())
 
     user.click(user.space.controls.compare_button)
-    user.until(lambda: any("start.py" in "".join(p.cmdline()) for p in on_the_server(str(tmp_path))))
+    user.until(lambda: any(map(is_worker, on_the_server(str(tmp_path)))))
     next(child for child in psutil.Process().children() if child.name() == "ssh").kill()
     user.until(
         lambda: "connection to box was lost" in user.window.desk.message.text.text() and not user.window.connection.host

@@ -55,3 +55,18 @@ def act_as_windows(monkeypatch):
     monkeypatch.setattr(system, "is_in_use", lambda path: path in _open_paths())
     monkeypatch.setattr(os, "rename", _refusing_open_files(os.rename))
     monkeypatch.setattr(os, "replace", _refusing_open_files(os.replace))
+
+
+def is_worker(process):
+    """A forked worker has its parent's command line, which names the parent's own parent."""
+    try:
+        words = process.cmdline()
+        if words[-2:-1] == ["--fork-for"]:
+            return str(process.ppid()) != words[-1]
+        return bool(words) and words[-1].endswith("start.py")
+    except psutil.Error:
+        return False
+
+
+def workers():
+    return list(filter(is_worker, psutil.Process().children(recursive=True)))

@@ -26,6 +26,7 @@ from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
 from ckptscope.findings import report as reporting
 from ckptscope.findings.model import CheckOptions, Report
+from ckptscope.loading.forked import forking
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.storage import sources
 
@@ -150,6 +151,7 @@ def check(
     def check_one(source: Source) -> Report:
         return _check_source(source, against, options, machines, job, alone=alone)
 
-    if not isinstance(path, (list, tuple, Iterator)):
-        return check_one(path)
-    return check_each(list(path), check_one)
+    with forking():
+        if not isinstance(path, (list, tuple, Iterator)):
+            return check_one(path)
+        return check_each(list(path), check_one)

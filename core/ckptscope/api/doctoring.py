@@ -14,6 +14,7 @@ from ckptscope.base.errors import CkptscopeError, UsageError
 from ckptscope.base.jobs import CancelToken, Job
 from ckptscope.base.resources import guarded
 from ckptscope.loading.diagnosis import Diagnosis, Measurement, Peaks
+from ckptscope.loading.forked import forking
 from ckptscope.loading.interpreters import interpreter
 from ckptscope.loading.machine import describe_hardware
 from ckptscope.loading.results import LoadOptions, Machine, MachineProblem
@@ -111,4 +112,5 @@ def doctor(
             print(problem.message, problem.cure)
     """
     job = new_job(progress, cancel)
-    return run_doctor(optional_path(python), Machines(), job, measure=measure, device=optional_text(device))
+    with forking():
+        return run_doctor(optional_path(python), Machines(), job, measure=measure, device=optional_text(device))

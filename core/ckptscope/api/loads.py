@@ -29,6 +29,7 @@ from ckptscope.loading import compare as measuring
 from ckptscope.loading import predict as predicting
 from ckptscope.loading.fit import given_sizes, held_against, less_a_context
 from ckptscope.loading.forecast import Forecast
+from ckptscope.loading.forked import forking
 from ckptscope.loading.machine import describe_hardware
 from ckptscope.loading.results import Comparison, DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.script import Script
@@ -229,7 +230,7 @@ def compare(
 
     job = new_job(progress, cancel, tell)
     scripts = read_scripts(script)
-    with opened(path, job, alone=alone) as checkpoint:
+    with opened(path, job, alone=alone) as checkpoint, forking():
         comparison = run_compare(checkpoint, options, Machines(), job, skip_unfit=skip_unfit)
         return with_scripts(comparison, scripts, checkpoint, options, job) if scripts else comparison
 
@@ -277,5 +278,5 @@ def predict(
         python=optional_path(python),
     )
     job = new_job(progress, cancel)
-    with opened(path, job, alone=alone) as checkpoint:
+    with opened(path, job, alone=alone) as checkpoint, forking():
         return run_predict(checkpoint, options, Machines(), job)

@@ -16,9 +16,12 @@ class Machines:
         self._asking = threading.Lock()
 
     def get(self, python: str | None, job: Job, *, fresh: bool = False) -> Machine:
+        from ckptscope.loading.forked import forget_imports
         from ckptscope.loading.machine import probe_machine
 
         with self._asking:
+            if fresh:
+                forget_imports()
             if fresh or python not in self._known:
                 self._known[python] = probe_machine(python, job)
             return self._known[python]

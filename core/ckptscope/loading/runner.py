@@ -140,5 +140,5 @@ def run_once(plan: LoadPlan, candidate: Candidate, position: int, job: Job, inte
     """Measures `candidate`, sampling every `interval` seconds. Its updates carry `position`."""
     run = plan.new_run(candidate, "running")
     job.emit(RunUpdate(position, run, restarted=True))
-    with Worker(plan.options.python, measure_request(plan, candidate)) as worker:
+    with Worker(plan.options.python, measure_request(plan, candidate), job=job) as worker:
         return _Watcher(plan, run, position=position, job=job).watch(worker, interval)

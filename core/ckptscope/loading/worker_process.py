@@ -11,11 +11,11 @@ import threading
 from collections.abc import Sequence
 from typing import IO, NamedTuple, overload
 
-import ckptscope
 from ckptscope.base import codec, system
 from ckptscope.base.errors import CkptscopeError, Failure, out_of, raise_if_exhausted, reason
 from ckptscope.base.jobs import Job
 from ckptscope.base.parsing import json_object
+from ckptscope.loading.forked import ENTRY, Needs, fork_worker
 from ckptscope.loading.interpreters import environment_for, interpreter
 from ckptscope.model.contents.saved_state import SavedState
 from ckptscope.model.model_spec import ModelSpec
@@ -23,7 +23,6 @@ from ckptscope.storage.sources.descriptors import temporary_file
 from ckptscope.worker import messages
 from ckptscope.worker.messages import BuiltModel, DeviceList, InspectModel, ListDevices, Reply, Request
 
-_ENTRY = os.path.join(os.path.dirname(ckptscope.__file__), "worker", "start.py")
 # How long to wait for a message before looking whether the job was cancelled.
 WAIT_SECONDS = 0.05
 # Windows has no signals. A process that crashes exits with the status of its exception.
@@ -69,40 +68,62 @@ def _reply_in(line: bytes) -> Reply | None:
         return Failure.of(error)
 
 
+def _needs_of(request: Request) -> Needs | None:
+    """None for a user's script, whose imports are part of what it costs."""
+    if isinstance(request, ListDevices):
+        return Needs()
+    if isinstance(request, InspectModel):
+        return Needs(compiler=True, transformers=bool(request.spec.pretrained))
+    if isinstance(request, messages.Measure):
+        return Needs(compiler=bool(request.model or request.pretrained), transformers=bool(request.pretrained))
+    return None
+
+
+def _start_fresh(python: str, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [python, ENTRY],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment_for(python),
+            start_new_session=system.POSIX,
+            creationflags=system.NO_CONSOLE,
+        )
+    except BlockingIOError:
+        raise out_of("out-of-threads") from None
+    except OSError as error:
+        raise_if_exhausted(error)
+        raise CkptscopeError(f"Cannot start {python} ({reason(error)}); choose another interpreter.") from None
+
+
 class Worker:
     """A process at work on one request.
 
-    Use it in a `with` block, on one thread: on Linux it dies with the thread that started it.
+    Use it in a `with` block, on one thread: on Linux a fresh one dies with the thread that started it.
     What it prints goes to `log`, if one is given, which is closed with it.
     """
 
-    def __init__(self, python: str | None, request: Request, log: IO[bytes] | None = None) -> None:
+    def __init__(
+        self, python: str | None, request: Request, log: IO[bytes] | None = None, job: Job | None = None
+    ) -> None:
         self.python = interpreter(python)
         self._log = log or temporary_file()
         try:
-            self._process = subprocess.Popen(
-                [self.python, _ENTRY],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env=environment_for(self.python),
-                start_new_session=system.POSIX,
-                creationflags=system.NO_CONSOLE,
-            )
-        except OSError as error:
+            needs = _needs_of(request)
+            forked = fork_worker(self.python, needs, self._log, job or Job()) if needs else None
+            self._process = forked or _start_fresh(self.python, self._log)
+        except BaseException:
             self._log.close()
-            if isinstance(error, BlockingIOError):
-                raise out_of("out-of-threads") from None
-            raise_if_exhausted(error)
-            raise CkptscopeError(f"Cannot start {self.python} ({reason(error)}); choose another interpreter.") from None
+            raise
         self._inbox: queue.SimpleQueue[Reply | Ended] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         try:
             self._listener.start()
         except RuntimeError:
-            system.kill_tree(self._process.pid)
-            self._process.communicate()
-            self._log.close()
+            assert self._process.stdout
+            self._process.stdout.close()
+            self._end()
             raise
         self.send(request)
 
@@ -155,13 +176,16 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._end()
+        self._listener.join(2)
+
+    def _end(self) -> None:
         if self._process.returncode is None:
             system.kill_tree(self._process.pid)
         self._process.wait()
         with contextlib.suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
-        self._listener.join(2)
         self._log.close()
 
 
@@ -171,7 +195,7 @@ def ask_worker(python: str | None, request: ListDevices, job: Job) -> DeviceList
 def ask_worker(python: str | None, request: InspectModel, job: Job) -> BuiltModel: ...
 def ask_worker(python: str | None, request: ListDevices | InspectModel, job: Job) -> Reply:
     """Runs a request that has one answer. The worker's error is raised here, with its code."""
-    with Worker(python, request) as worker:
+    with Worker(python, request, job=job) as worker:
         while (message := worker.receive(WAIT_SECONDS)) is None:
             job.check()
         if isinstance(message, Failure):

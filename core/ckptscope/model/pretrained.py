@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from ckptscope.model.checkpoint import Checkpoint
 
 CONFIG = "config.json"
+# transformers reads these as it is imported.
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
 _ADAPTER_CONFIG = "adapter_config.json"
 _OTHERWISE = "or name your model as file.py:Name"
 _MODEL_DTYPES = ("float32", "float16", "bfloat16", "float64")

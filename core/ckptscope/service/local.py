@@ -65,6 +65,7 @@ class LocalService:
         self._diffs = OpenFiles[OtherFile]()
         self._machines = Machines()
         self._jobs: set[Job] = set()
+        self._workers_parent = contextlib.ExitStack()
 
     def call(self, request: requests.Request[R], job: Job) -> R:
         self._jobs.add(job)
@@ -81,6 +82,7 @@ class LocalService:
         for job in list(self._jobs):
             job.token.cancel()
         self._files.close_all()
+        self._workers_parent.close()
 
     def _file(self, handle: int) -> OpenFile:
         return self._files[handle]
@@ -170,6 +172,10 @@ class LocalService:
 
     @_answer.register
     def _list_devices(self, request: requests.ListDevices, job: Job) -> object:
+        from ckptscope.loading.forked import forking
+
+        # A window asks this as it opens, so torch has been imported by the time that anyone clicks Load.
+        self._workers_parent.enter_context(forking())
         return self._machines.get(request.python, job, fresh=request.fresh)
 
     @_answer.register

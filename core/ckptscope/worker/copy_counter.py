@@ -25,6 +25,11 @@ class CopyCounter(TorchDispatchMode):
         self._fetched_from = Counter[torch.device]()
         self._lock = threading.Lock()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or the first operation would import torch._dynamo, which takes seconds."""
+        return False
+
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
         """For a second thread: the mode's own `with` also sets flags that all threads share."""

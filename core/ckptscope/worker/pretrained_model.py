@@ -10,15 +10,8 @@ from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from ckptscope.base.errors import CkptscopeError, raise_if_exhausted
-from ckptscope.model.pretrained import CONFIG, Pretrained, untrusted_code
+from ckptscope.model.pretrained import CONFIG, OFFLINE, Pretrained, untrusted_code
 
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "TRANSFORMERS_OFFLINE": "1",
-    "USE_HUB_KERNELS": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
 _ANOTHER = "or choose another interpreter (--python, or Edit > Settings)"
 # The release in which `torch_dtype` became `dtype`.
 _DTYPE_RENAMED = (4, 56)
@@ -46,7 +39,7 @@ def _bar_own_code(folder: str) -> None:
 
 def import_transformers(pretrained: Pretrained) -> ModuleType:
     """Keeps it offline, and from the folder's code unless that is trusted, for the rest of the process."""
-    os.environ.update(_OFFLINE)
+    os.environ.update(OFFLINE)
     try:
         transformers = importlib.import_module("transformers")
         importlib.import_module("transformers.modeling_utils")

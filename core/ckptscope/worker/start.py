@@ -20,6 +20,11 @@ if __name__ == "__main__":
     if tuple(sys.version_info) < (3, 10):
         sys.exit("ckptscope's worker needs Python 3.10 or newer")
     _import_our_package()
+    if sys.argv[1:2] == ["--fork-for"]:
+        from ckptscope.worker.forking import fork_workers
+
+        fork_workers(client=int(sys.argv[2]))
+        del sys.argv[1:]
     from ckptscope.worker.serving import serve
 
     serve()
