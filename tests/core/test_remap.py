@@ -139,3 +139,16 @@ def test_a_pickle_that_reads_a_part_of_a_tensor_again(tmp_path, remap):
 
     source = files.save([torch.zeros(1), Sharing(), sizes], tmp_path / "f", "cuda:0")
     files.assert_same(torch.load(remap(source, "cpu")), [torch.zeros(1), torch.ones(2), (2,)])
+
+
+@pytest.mark.parametrize("tag", ["cpu", "cuda:0"])
+def test_a_long_state_dict_is_retagged_as_a_short_one_is(tmp_path, remap, monkeypatch, tag):
+    """Its entries are passed over in runs, unless something later reads their key, tag or tensor."""
+    state = OrderedDict((f"layer.{at}", torch.full((2,), float(at))) for at in range(3000))
+    state |= {"tied": state["layer.700"], "view": state["layer.900"][1:], "note": tag, "names": list(state)[::500]}
+    source = files.save(state, tmp_path / "f", tag)
+    in_runs = remap(source, "cuda:1").read_bytes()
+    assert files.tags_of(tmp_path / "out.pth") == {"cuda:1"}
+    files.assert_same(torch.load(tmp_path / "out.pth", map_location="cpu"), state)
+    monkeypatch.setattr("ckptscope.pickles.traced.WORTH_COMPILING_PATTERNS", 1 << 40)
+    assert remap(source, "cuda:1").read_bytes() == in_runs

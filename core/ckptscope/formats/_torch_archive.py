@@ -55,7 +55,7 @@ class RecordFolder:
 
     def record_name(self, storage: Storage) -> str:
         name = self.prefix + storage.key + self.suffix
-        return self.archive.locate(name) or name
+        return name if name in self.archive.records else self.archive.locate(name) or name
 
     def open(self, storage: Storage) -> ByteSource:
         return self.archive.open(self.record_name(storage))
@@ -217,10 +217,8 @@ class TorchArchive:
     def mmap_fault(self) -> str:
         return "the zip is compressed, and torch would return wrong values silently" if self._compressed else ""
 
-    def _order(self) -> list[str]:
-        """The records as they were, but with `data/` in one run, in order of first use."""
-        data = self._folders["data/"]
-        run = list({data.record_name(storage): None for storage in data.storages.values() if storage.holder})
+    def _order(self, run: list[str]) -> list[str]:
+        """The records as they were, but with those of `run` together, and in its order."""
         members, order = set(run), list[str]()
         for name in self.archive.records:
             if name in members:
@@ -240,10 +238,14 @@ class TorchArchive:
         new_root = self.root if self.root.count("/") == 1 else "archive/"
         data = self._folders["data/"]
         # With `.format_version`, torch may compute offsets from key "0" and the declared sizes.
-        computable = next(iter(data.storages), "0") == "0" and all(
-            s.holder and self.archive.records[data.record_name(s)].size == s.nbytes for s in data.storages.values()
+        held = [storage for storage in data.storages.values() if storage.holder]
+        names = list(map(data.record_name, held))
+        computable = (
+            next(iter(data.storages), "0") == "0"
+            and len(held) == len(data.storages)
+            and all(self.archive.records[name].size == s.nbytes for name, s in zip(names, held, strict=True))
         )
-        for name in self._order():
+        for name in self._order(list(dict.fromkeys(names))):
             inner, record = name[len(self.root) :], self.archive.records[name]
             old = self.checkpoint.code.get(inner)
             if name in self._pickles:
@@ -260,7 +262,11 @@ class TorchArchive:
             elif self.probe.folder is not None:
                 with writer.record(new_root + inner, record.size) as target:
                     target.copy(self.archive.open(name))
-            elif computable or folded(inner) != ".format_version":
+            elif not computable and folded(inner) == ".format_version":
+                continue
+            elif (small := self.archive.read_if_small(name)) is not None:
+                writer.add_small_copy(new_root + inner, small, record.crc)
+            else:
                 writer.add_copy(new_root + inner, self.archive.open(name), record.crc)
         if not self.has("version") and not self.has(".data/version"):
             writer.add(f"{new_root}version", b"3\n")

@@ -55,6 +55,7 @@ class Placement:
         self._mapping = {old.strip().lower(): parse_target(new) for old, new in (mapping or {}).items()}
         self._by_storage = by_storage or {}
         self.targets = {*self._mapping.values(), *self._by_storage.values(), *filter(None, [self._to])}
+        self._target_of: dict[str, str] = {}
         self._reasons: dict[Storage, str] = {}
         self._reasons_of_chunked: dict[tuple[Chunk, ...], str] = {}
         if self._mapping:
@@ -91,6 +92,11 @@ class Placement:
 
     def target(self, device: str) -> str:
         """Where the user asked for things on `device` to go."""
+        if device not in self._target_of:
+            self._target_of[device] = self._find_target(device)
+        return self._target_of[device]
+
+    def _find_target(self, device: str) -> str:
         if kind_of(device) == "meta":
             return device
         for spelling in (device, canonical(device), kind_of(device)) if self._mapping else ():
@@ -116,9 +122,8 @@ class Placement:
 
     def tag(self, storage: Storage, dtype: str | None = None) -> str:
         """`dtype` is what the storage is being cast to."""
-        if self.held_back(storage, dtype):
-            return "cpu"
-        return self._by_storage.get(storage) or self.target(storage.device or "cpu")
+        target = self._by_storage.get(storage) or self.target(storage.device or "cpu")
+        return "cpu" if target == "cpu" or self.held_back(storage, dtype) else target
 
     def value(self, device: Device) -> str:
         target = self.target(device.text)

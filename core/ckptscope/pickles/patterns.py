@@ -75,3 +75,18 @@ def captured_tensor() -> re.Pattern[bytes]:
     its tag (5, 6 or 7). The rest are puts, the last of them the tensor's own.
     """
     return re.compile(_tensor(_ANY_PUT, b"(%s)"), re.DOTALL)
+
+
+@functools.cache
+def captured_entry(longest_name: int) -> re.Pattern[bytes]:
+    """A key of a state dict and its put (groups 1 and 2), and then the groups of `captured_tensor`."""
+    return re.compile(b"(%s)(%s)" % (_string(longest_name), _ANY_PUT) + _tensor(_ANY_PUT, b"(%s)"), re.DOTALL)
+
+
+def puts_that_may_be_read(data: bytes) -> set[bytes]:
+    """Each instruction that fills a memo slot which a binary get reads, and more: any byte may look like a get."""
+    long_slots = re.findall(_op("LONG_BINGET") + b"(?=(....))", data, re.DOTALL)
+    short_slots = [bytes([slot]) for slot in range(256)]
+    long_slots += [slot + bytes(3) for slot in short_slots]
+    long_put, short_put = named("LONG_BINPUT"), named("BINPUT")
+    return {long_put + slot for slot in long_slots} | {short_put + slot for slot in short_slots}

@@ -6,8 +6,12 @@ goes wherever the wanted value differs from the slot's. Memo opcodes are never a
 
 from __future__ import annotations
 
+import functools
+import heapq
+import io
+import itertools
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from ckptscope.base.jobs import Job
@@ -112,20 +116,35 @@ class _Editor:
                 opcode, width = (pickle.BYTEARRAY8, 8) if isinstance(use.value, bytearray) else (pickle.BINBYTES, 4)
                 self.splice(use, opcode + len(new).to_bytes(width, "little") + new)
 
+    def _lone_edits(self) -> Iterator[tuple[int, int, bytes]]:
+        """In the pickle's order."""
+        opcode_of = functools.cache(text_opcode)
+        for key, start, end, held in self.tracer.lone_tags:
+            wanted = opcode_of(self.decisions.tag(self.storages[key]))
+            if isinstance(held, Use):
+                held = opcode_of(str(self.wanted.get(held, held.value)))
+            if wanted != held:
+                yield start, end, wanted
+
     def result(self) -> bytes:
         for use in (*self.wanted, *self.tracer.reads):
             value = self.wanted.get(use, use.value)
             if value != (self.wanted.get(use.origin, use.value) if use.origin else use.value):
                 self.splice(use, text_opcode(str(value)))
-        if not self.splices:
+        lone_edits = self._lone_edits()
+        first = list(itertools.islice(lone_edits, 1))
+        if not self.splices and not first:
             return self.data
         # Frames are optional, and their lengths would be stale.
         self.splices.update((start, (start + _FRAME_BYTES, b"")) for start in self.tracer.frames)
-        pieces, position, data = list[bytes | memoryview](), 0, memoryview(self.data)
-        for start, (end, replacement) in sorted(self.splices.items()):
-            pieces += data[position:start], replacement
+        edits = ((start, *splice) for start, splice in sorted(self.splices.items()))
+        edited, position, data = io.BytesIO(), 0, memoryview(self.data)
+        for start, end, replacement in heapq.merge(edits, itertools.chain(first, lone_edits)):
+            edited.write(data[position:start])
+            edited.write(replacement)
             position = end
-        return b"".join([*pieces, data[position:]])
+        edited.write(data[position:])
+        return edited.getvalue()
 
 
 def retag(document: Document, decisions: Decisions, blobs: Mapping[bytes, bytes], job: Job) -> bytes:

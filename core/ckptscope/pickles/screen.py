@@ -69,7 +69,7 @@ _TUPLE_SIZES = dict(zip(named("TUPLE1 TUPLE2 TUPLE3"), (1, 2, 3), strict=True))
 _TO_MARK = named("POP_MARK DICT APPENDS INST LIST OBJ TUPLE SETITEMS ADDITEMS FROZENSET")
 _HASH_KEYS, _HASH_ITEMS = named("DICT SETITEMS"), named("ADDITEMS FROZENSET")
 _LEAVE_HEAVY, _LEAVE_LIGHT = named("TUPLE FROZENSET"), named("DICT INST LIST OBJ")
-_WORTH_COMPILING_PATTERNS = 200_000
+WORTH_COMPILING_PATTERNS = 200_000
 SHORTEST_ARCHIVE = 100
 _ARCHIVE_STARTS = (b"PK\3\4", pickle.PROTO, pickle.PROTO.decode("latin-1").encode())
 
@@ -138,7 +138,7 @@ def _screen(data: bytes) -> Screening:
     memoized = skip_runs_until = 0
     numbered = counted = False
     pages = min(255, (1 << (size >> 16).bit_length()) - 1)
-    is_large = size > _WORTH_COMPILING_PATTERNS
+    is_large = size > WORTH_COMPILING_PATTERNS
     if is_large:
         run, lone = patterns.tensor_run(pages).match, patterns.lone_tensor(pages).match
     for step in range(limits.PICKLE_OPERATIONS):

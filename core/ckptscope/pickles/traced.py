@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import re
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from ckptscope.pickles.inert import Document
 from ckptscope.pickles.lenient import LenientUnpickler
 from ckptscope.pickles.opcodes import named
 from ckptscope.pickles.rebuild import OLD_TENSOR_CLASS
-from ckptscope.pickles.screen import SHORTEST_ARCHIVE
+from ckptscope.pickles.screen import SHORTEST_ARCHIVE, WORTH_COMPILING_PATTERNS
 
 
 class Use:
@@ -26,6 +27,11 @@ class Use:
 
     def __init__(self, start: int, end: int, value: str | int | bytes | bytearray, origin: Use | None) -> None:
         self.start, self.end, self.value, self.origin = start, end, value, origin
+
+
+# The tag of a tensor that nothing else in the pickle refers to: its storage's key, its start and end, and either
+# the literal that lies there or the use whose memo slot it reads. There may be a million, so it is a plain tuple.
+LoneTag = tuple[str, int, int, bytes | Use]
 
 
 class Text(str):
@@ -48,6 +54,10 @@ def _slot(instruction: bytes) -> int:
     return int.from_bytes(instruction[1:], "little")
 
 
+def _literal(instruction: bytes) -> str:
+    return instruction[5:].decode("utf-8", "surrogatepass")
+
+
 class Tracer(LenientUnpickler):
     """After `load`, its lists hold the uses that a remap may have to edit."""
 
@@ -57,11 +67,13 @@ class Tracer(LenientUnpickler):
     def __init__(self, document: Document, job: Job, skip_tensors: bool) -> None:
         self._job, self._data = job, document.data
         self._match_tensor = patterns.captured_tensor().match if skip_tensors else None
+        self._skips_entries = skip_tensors and len(document.data) > WORTH_COMPILING_PATTERNS
         self._skipped_tensor = Tensor("float32", (0,))
         builder = document.make_builder()
         builder.storages = dict(builder.storages)
         super().__init__(document.data, builder, document.complete)
         self.tags: list[tuple[str, Use]] = []
+        self.lone_tags: list[LoneTag] = []
         self.reads: list[Use] = []
         self.long_values: list[Use] = []
         self.frames: list[int] = []
@@ -108,13 +120,13 @@ class Tracer(LenientUnpickler):
             if not isinstance(remembered, str):
                 raise TypeError("a storage's key or tag is not text")
             return self._traced_text(remembered, *found.span(group + 2))
-        text = self.memo[_slot(put)] = self._traced_text(literal[5:].decode(errors="surrogatepass"), *found.span(group))
+        text = self.memo[_slot(put)] = self._traced_text(_literal(literal), *found.span(group))
         return text
 
     def _skip_tensor(self) -> bool:
         """Passes over a plain tensor, if one starts here, noting only its strings."""
         found = self._match_tensor and self._match_tensor(self._data, self.file.tell() - 1)
-        if not found or getattr(self.memo.get(_slot(found[1])), "path", "") != "torch._utils._rebuild_tensor_v2":
+        if not found or not self._rebuilds_plain_tensor(found[1]):
             return False
         self._job.check()
         key, tag = self._text_in(found, 2), self._text_in(found, 5)
@@ -126,6 +138,37 @@ class Tracer(LenientUnpickler):
         self.stack.append(self._skipped_tensor)
         self.file.seek(found.end())
         return True
+
+    @functools.cached_property
+    def _maybe_read(self) -> set[bytes]:
+        return patterns.puts_that_may_be_read(self._data)
+
+    def _skip_entries(self) -> bool:
+        """Passes over keys with plain tensors, for as long as nothing can read the memo slots that they fill."""
+        if not self._skips_entries:
+            return False
+        match, position = patterns.captured_entry(SHORTEST_ARCHIVE).match, self.file.tell() - 1
+        start, rebuilds = position, None
+        while found := match(self._data, position):
+            groups = found.groups()
+            name, _, function, key, _, _, tag, _, tag_get = groups[:9]
+            if function != rebuilds and not self._rebuilds_plain_tensor(function):
+                break
+            remembered = self.memo.get(_slot(tag_get)) if tag_get else None
+            if not key or not (tag or isinstance(remembered, Text)) or not self._maybe_read.isdisjoint(groups):
+                break
+            held = remembered.use if isinstance(remembered, Text) else tag
+            self.lone_tags.append((_literal(key), *found.span(7 if tag else 9), held))
+            self.stack += _literal(name), self._skipped_tensor
+            position, rebuilds = found.end(), function
+        if position == start:
+            return False
+        self._job.check()
+        self.file.seek(position)
+        return True
+
+    def _rebuilds_plain_tensor(self, get: bytes) -> bool:
+        return getattr(self.memo.get(_slot(get)), "path", "") == "torch._utils._rebuild_tensor_v2"
 
     def _trace_bytes(self, start: int) -> None:
         value = self.stack[-1]
@@ -159,20 +202,21 @@ def _then(opcodes: bytes, note: Callable[[Tracer, int], None]) -> None:
         Tracer.dispatch[opcode] = traced
 
 
-def _or_tensor(opcodes: bytes) -> None:
+def _unless(opcodes: bytes, skip: Callable[[Tracer], bool]) -> None:
     for opcode in opcodes:
 
-        def get(self: Tracer, load: Callable[[Tracer], None] = Tracer.dispatch[opcode]) -> None:
-            if not self._skip_tensor():
+        def read(self: Tracer, load: Callable[[Tracer], None] = Tracer.dispatch[opcode]) -> None:
+            if not skip(self):
                 load(self)
 
-        Tracer.dispatch[opcode] = get
+        Tracer.dispatch[opcode] = read
 
 
 _then(named("BININT1 BININT2 BININT INT LONG LONG1"), Tracer._trace)
 _then(named("STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE SHORT_BINUNICODE BINUNICODE8"), Tracer._trace)
 _then(named("GET BINGET LONG_BINGET DUP"), Tracer._trace)
-_or_tensor(named("BINGET LONG_BINGET"))
+_unless(named("BINGET LONG_BINGET"), Tracer._skip_tensor)
+_unless(pickle.BINUNICODE, Tracer._skip_entries)
 _then(named("BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8"), Tracer._trace_bytes)
 _then(pickle.GLOBAL, Tracer._trace_global)
 _then(pickle.FRAME, Tracer._trace_frame)

@@ -14,7 +14,7 @@ from ckptscope.model.contents.index import Index, NamedTensor
 from ckptscope.model.crcs import failed_crcs
 from ckptscope.model.parallel import parallel_wrappers
 from ckptscope.model.placement import Placement
-from ckptscope.storage.sources import ByteSource, FileSource
+from ckptscope.storage.sources import ByteSource, FileSource, Window
 
 
 def _failed(what: str) -> CkptscopeError:
@@ -36,7 +36,7 @@ def _check_layout(copy: Checkpoint) -> None:
     for storage in copy.storages:
         if storage.present != storage.nbytes:
             raise _failed(f"storage {storage.key} is short")
-        if storage.nbytes and storage.open().descriptor() is None:
+        if storage.nbytes and not isinstance(storage.open(), Window):
             raise _failed(f"storage {storage.key} is compressed")
 
 

@@ -44,7 +44,8 @@ class FileSink(Sink):
             self._write_through(data)
             self.position += len(data)
         else:
-            super().write(data)
+            self.buffer += data
+            self.position += len(data)
             if len(self.buffer) >= _BUFFERED:
                 self.flush()
 

@@ -21,6 +21,8 @@ LOCATOR64 = struct.Struct("<4sIQI")
 NEEDS_ZIP64 = 0xFFFFFFFF
 _CODECS = {8: "deflate", 12: "bzip2", 14: "lzma"}
 _CENTRAL_FIELDS = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_LOCAL_FIELDS, _LOCAL_SIZE = struct.Struct("<4s22xHH"), LOCAL.size
+_SMALL, _NEARBY = 4 << 10, 16 << 10
 _ASCII_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 
 
@@ -60,6 +62,8 @@ class Archive:
         self.comment = self.trailing = b""
         # The number of trailing bytes, where they are so many that no reader finds the directory.
         self.buried_under = 0
+        # The bytes around the last small record that was opened, and their offset.
+        self._nearby = b"", 0
 
     @functools.cached_property
     def _fold(self) -> Callable[[str], str]:
@@ -106,12 +110,38 @@ class Archive:
     def methods(self) -> set[int]:
         return {record.method for record in self.records.values()}
 
-    def open_packed(self, name: str) -> ByteSource:
-        record = self.records[name]
-        signature, *_, name_size, extra_size = LOCAL.unpack(self.source.read(record.header, LOCAL.size))
+    @functools.cached_property
+    def _reads_ahead(self) -> bool:
+        """Elsewhere than in a local file, that could cost a download or a second decompression."""
+        return self.source.descriptor() is not None
+
+    def _around(self, name: str, record: Record) -> tuple[bytes, int, int]:
+        """Bytes that hold the record's header, their offset, and the offset of its data."""
+        block, offset = self._nearby
+        if not offset <= record.header <= offset + len(block) - _LOCAL_SIZE:
+            offset = record.header
+            if record.packed <= _SMALL and self._reads_ahead and offset + _NEARBY <= self.source.size:
+                block = self.source.read(offset, _NEARBY)
+                self._nearby = block, offset
+            else:
+                block = self.source.read(offset, _LOCAL_SIZE)
+        signature, name_size, extra_size = _LOCAL_FIELDS.unpack_from(block, record.header - offset)
         if signature != b"PK\3\4":
             raise damaged(f"record {name!r} is not where the zip's directory says")
-        return Window(self.source, record.header + LOCAL.size + name_size + extra_size, record.packed)
+        return block, offset, record.header + _LOCAL_SIZE + name_size + extra_size
+
+    def read_if_small(self, name: str) -> bytes | None:
+        """The bytes of a small stored record in a local file, at one read for many neighbours. None for any other."""
+        record = self.records[name]
+        if record.method or record.packed > _SMALL or not self._reads_ahead:
+            return None
+        block, offset, start = self._around(name, record)
+        data = block[start - offset : start - offset + record.packed]
+        return data if len(data) == record.packed else self.source.read(start, record.packed)
+
+    def open_packed(self, name: str) -> ByteSource:
+        record = self.records[name]
+        return Window(self.source, self._around(name, record)[2], record.packed)
 
     def open(self, name: str) -> ByteSource:
         record = self.records[name]

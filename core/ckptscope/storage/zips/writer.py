@@ -7,18 +7,25 @@ without an error if padding, descriptors or zip64 fields differ from its own by 
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
 
 from ckptscope.base.errors import CkptscopeError
 from ckptscope.storage.sinks import Sink
-from ckptscope.storage.sources import ByteSource
+from ckptscope.storage.sources import ByteSource, MemorySource
 from ckptscope.storage.zips.reader import CENTRAL, END, END64, LOCAL, LOCATOR64, NEEDS_ZIP64, Record, Stamp
 
 ALIGNMENT = 64
 _UTF8, _HAS_DESCRIPTOR = 0x800, 0x8
 _NO_STAMP = Stamp()
+_DESCRIPTOR, _DESCRIPTOR64 = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
+
+
+@functools.lru_cache(ALIGNMENT)
+def _padding(size: int) -> bytes:
+    return b"FB" + struct.pack("<H", size) + b"Z" * size
 
 
 def _flags(record: Record) -> int:
@@ -77,6 +84,20 @@ class ZipWriter:
             self._sink.copy(source)
         self._end(name, record)
 
+    def add_small_copy(self, name: str, data: bytes, crc: int) -> None:
+        """Writes what `add_copy` would, several times as fast, for a file of a million such records."""
+        header, size = self._sink.position, len(data)
+        if header >= NEEDS_ZIP64 or not size or self._stamps:
+            self.add_copy(name, MemorySource(data), crc)
+            return
+        encoded, flags = name.encode("utf-8", "surrogateescape"), _UTF8 | _HAS_DESCRIPTOR
+        extra = _padding(-(header + LOCAL.size + len(encoded) + 4) % self._alignment)
+        local = LOCAL.pack(b"PK\3\4", 0, flags, 0, 0, 0, 0, 0, len(encoded), len(extra))
+        self._sink.write(b"".join((local, encoded, extra, data, _DESCRIPTOR.pack(b"PK\7\x08", crc, size, size))))
+        central = CENTRAL.pack(b"PK\1\2", 0, 0, flags, 0, 0, crc, size, size, len(encoded), 0, 0, 0, 0, 0, header)
+        self._directory += central + encoded
+        self._count += 1
+
     def _copy_download(self, name: str, source: ByteSource, crc: int) -> None:
         summing = _SummingSink(self._sink)
         summing.copy(source)
@@ -89,7 +110,7 @@ class ZipWriter:
     def _begin(self, name: str, record: Record) -> None:
         encoded, extra = name.encode("utf-8", "surrogateescape"), _zip64_extra(record)
         padding = -(record.header + LOCAL.size + len(encoded) + len(extra) + 4) % self._alignment
-        extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
+        extra += _padding(padding)
         version, modified = 20 if record.method else 0, self._stamps.get(name, _NO_STAMP).modified
         header = LOCAL.pack(
             b"PK\3\4", version, _flags(record), record.method, modified, 0, 0, 0, len(encoded), len(extra)
@@ -99,8 +120,8 @@ class ZipWriter:
     def _end(self, name: str, record: Record) -> None:
         encoded, extra = name.encode("utf-8", "surrogateescape"), _zip64_extra(record)
         if record.packed:
-            layout = "<4sIQQ" if extra else "<4sIII"
-            self._sink.write(struct.pack(layout, b"PK\7\x08", record.crc, record.packed, record.size))
+            layout = _DESCRIPTOR64 if extra else _DESCRIPTOR
+            self._sink.write(layout.pack(b"PK\7\x08", record.crc, record.packed, record.size))
         sizes = (NEEDS_ZIP64, NEEDS_ZIP64) if _is_large(record) else (record.packed, record.size)
         made_by, modified, attributes = self._stamps.get(name, _NO_STAMP)
         self._directory += CENTRAL.pack(
