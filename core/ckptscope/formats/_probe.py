@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckptscope.base import discovery, limits
 from ckptscope.base.errors import Unreadable, damaged, over_limit
@@ -18,6 +18,7 @@ from ckptscope.model.format import Format
 from ckptscope.model.parallel import mark_host_bound
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.pickles.inert import ENCODING, Builder, Document, read_document
+from ckptscope.pickles.screen import ARCHIVE_STARTS
 from ckptscope.storage.sources import ByteSource, MemorySource, base_name, is_url
 from ckptscope.storage.zips.reader import Archive, read_directory
 from ckptscope.storage.zips.unpacked import FolderArchive
@@ -44,6 +45,10 @@ def _may_hold_tensors(data: bytes) -> bool:
     if data.startswith(b"PK"):
         return re.search(rb"\.(?i:pkl|pt)", data) is not None
     return is_legacy(data) or b"_load_from_bytes" in data
+
+
+def _is_like_an_archive(data: object) -> TypeGuard[bytes | bytearray]:
+    return isinstance(data, (bytes, bytearray)) and data.startswith(ARCHIVE_STARTS)
 
 
 class Probe:
@@ -126,7 +131,7 @@ class Probe:
         owner.documents.append(document)
         candidates = list(filter(_may_hold_tensors, document.byte_strings()))
         arrays = filter(None, map(numpy_values.parse, document.builder.instances if candidates else ()))
-        array_data = {array.data for array in arrays if isinstance(array.data, bytes)}
+        array_data = {bytes(array.data) for array in arrays if _is_like_an_archive(array.data)}
         for data in candidates:
             if data in array_data:
                 # Its length is part of the array's shape.

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _BOOKKEEPING = frozenset(
     ["version", ".data/version", "byteorder", ".format_version", ".storage_alignment", ".data/serialization_id"]
 )
+_PICKLE_BYTES_A_RECORD = 512
 _DESCRIPTOR = b"PK\7\x08"
 
 
@@ -151,10 +152,14 @@ class TorchArchive:
         """`is_shown` says that what it holds will be in the checkpoint's root or extras."""
         full = self._locate(name)
         source = self.archive.open_whole(full, limits.PICKLE_BYTES)
-        document = self.probe.read_pickle(self.checkpoint, source, 0, folder.storages, window=source.size)
+        # A longer pickle than its tensors explain is likely to hold data, and is better not read in one piece.
+        window = (1 << 20) + _PICKLE_BYTES_A_RECORD * len(self.archive.records)
+        if source.descriptor() is None:
+            window = source.size
+        document = self.probe.read_pickle(self.checkpoint, source, 0, folder.storages, window=window)
         self._pickles[full] = document
         self._note_crc(name)
-        if is_shown and len(document.data) == source.size:
+        if is_shown and document.size == source.size:
             self.claim(name)
         return document
 
@@ -250,8 +255,9 @@ class TorchArchive:
             old = self.checkpoint.code.get(inner)
             if name in self._pickles:
                 document = self._pickles[name]
-                rest = Window(self.archive.open(name), len(document.data), record.size - len(document.data))
-                writer.add(new_root + inner, b"".join([editor.pickle(document), *rest.chunks()]))
+                with writer.record(new_root + inner, record.size) as target:
+                    target.write_all(editor.pieces(document))
+                    target.copy(Window(self.archive.open(name), document.size, record.size - document.size))
             elif (member := self.checkpoint.members.get(inner)) and member.rewrite:
                 with writer.record(new_root + inner, record.size) as target:
                     member.rewrite(editor, target)

@@ -36,7 +36,7 @@ class _Member:
 
     def pickle(self, **options: Any) -> Any:
         document = self._probe.read_pickle(self._checkpoint, self.source, self.position, **options)
-        self.position += len(document.data)
+        self.position += document.size
         self.pieces.append((document, None))
         return document.root
 

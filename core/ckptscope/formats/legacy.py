@@ -53,7 +53,7 @@ def read_save(probe: Probe, start: int) -> tuple[Checkpoint, int]:
 
     def rewrite(editor: Editor, sink: Sink) -> None:
         for document in checkpoint.documents:
-            sink.write(editor.pickle(document) if document.builder.globals else document.data)
+            sink.write_all(editor.pieces(document) if document.builder.globals else [document.data])
         sink.copy(Window(source, data_start, end - data_start))
 
     checkpoint.storages, checkpoint.rewrite = list(storages.values()), rewrite

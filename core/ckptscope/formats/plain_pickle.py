@@ -38,7 +38,7 @@ def _read_dumps(probe: Probe) -> Checkpoint:
                 "repacked",
             )
         document = probe.read_pickle(checkpoint, source, end, window=4096 if end else 1 << 20, partial=True)
-        end += len(document.data)
+        end += document.size
         if document.builder.storages:
             raise Unreadable(
                 f"{probe.name} is only the index of a checkpoint, without its data; "
@@ -52,7 +52,7 @@ def _read_dumps(probe: Probe) -> Checkpoint:
 
     def rewrite(editor: Editor, sink: Sink) -> None:
         for document in checkpoint.documents:
-            sink.write(editor.pickle(document))
+            sink.write_all(editor.pieces(document))
         sink.copy(trailing)
 
     roots = [document.root for document in checkpoint.documents]

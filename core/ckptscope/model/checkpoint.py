@@ -60,6 +60,9 @@ class Editor(Protocol):
 
     def pickle(self, document: Document) -> bytes: ...
 
+    def pieces(self, document: Document) -> Iterator[bytes | bytearray | memoryview]:
+        """The same bytes a few at a time, for a pickle that may hold much data."""
+
     def code(self, source: bytes) -> bytes: ...
 
 

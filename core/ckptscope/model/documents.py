@@ -22,10 +22,13 @@ class Inventory(Protocol):
 class Document(Protocol):
     """`refused_opcode` is the first instruction that `weights_only` lacks, if there is one."""
 
-    data: bytes
+    size: int
     root: Any
     protocol: int
     refused_opcode: int | None
+
+    @property
+    def data(self) -> bytes: ...
 
     @property
     def builder(self) -> Inventory: ...

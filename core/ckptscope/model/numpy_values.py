@@ -44,7 +44,7 @@ class NumpyValue(NamedTuple):
     order: str
     shape: tuple[int, ...]
     fortran: bool
-    data: bytes | list[object]
+    data: bytes | bytearray | list[object]
     is_scalar: bool
     axes: tuple[int, ...] = ()
 
@@ -67,7 +67,7 @@ class NumpyValue(NamedTuple):
         width = len(self.data) // max(count, 1)
         cells = [self.data[i * width : (i + 1) * width] for i in range(count)]
         if self.code[0] == "S":
-            return [cell.rstrip(b"\0") for cell in cells]
+            return [bytes(cell).rstrip(b"\0") for cell in cells]
         return [
             cell.decode("utf-32-be" if self.order == ">" else "utf-32-le", "replace").rstrip("\0") for cell in cells
         ]
@@ -78,7 +78,7 @@ def _raw(data: object) -> object:
         return data.encode("utf-8", "surrogateescape")
     if isinstance(data, Instance) and data.path in ("builtins.bytes", "builtins.bytearray"):
         return data.args[0] if data.args and isinstance(data.args[0], bytes) else b""
-    return bytes(data) if isinstance(data, bytearray) else data
+    return data
 
 
 def _sequence(value: object) -> Sequence[object]:
@@ -120,7 +120,7 @@ def parse(value: object) -> NumpyValue | None:
         data = _raw(data)
     except (TypeError, ValueError, AttributeError, LookupError, OverflowError):
         return None
-    if not isinstance(code, str) or not isinstance(data, (bytes, list)):
+    if not isinstance(code, str) or not isinstance(data, (bytes, bytearray, list)):
         return None
     if len(shape) > limits.DIMENSIONS or min(shape, default=0) < 0:
         return None
@@ -132,7 +132,7 @@ def parse(value: object) -> NumpyValue | None:
     return found
 
 
-def _in_memory(data: bytes, dtype: str, shape: tuple[int, ...], fortran: bool, big_endian: bool) -> Tensor:
+def _in_memory(data: bytes | bytearray, dtype: str, shape: tuple[int, ...], fortran: bool, big_endian: bool) -> Tensor:
     storage = Storage("0", dtype, len(data), "cpu")
     Offsets(MemorySource(data), big_endian).place(storage, 0)
     return Tensor(dtype, shape, contiguous_stride(shape[::-1])[::-1] if fortran else None, 0, storage)
@@ -140,7 +140,7 @@ def _in_memory(data: bytes, dtype: str, shape: tuple[int, ...], fortran: bool, b
 
 def as_tensor(value: object) -> Tensor | None:
     found = parse(value)
-    if not found or not found.dtype or not isinstance(found.data, bytes):
+    if not found or not found.dtype or isinstance(found.data, list):
         return None
     tensor = _in_memory(found.data, found.dtype, found.shape, found.fortran, found.order == ">")
     if found.axes:

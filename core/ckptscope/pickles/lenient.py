@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from ckptscope.base.errors import cut_short
@@ -28,9 +28,9 @@ class LenientUnpickler(pickle._Unpickler):
     stack: list[object]
     metastack: list[list[object]]
 
-    def __init__(self, data: bytes, builder: Builder, complete: bool) -> None:
+    def __init__(self, data: bytes, builder: Builder, complete: bool, buffers: Iterable[object] = ()) -> None:
         self.file, self.builder = io.BytesIO(data) if complete else _Strict(data), builder
-        super().__init__(self.file, **ENCODING)
+        super().__init__(self.file, buffers=buffers, **ENCODING)
 
     def load(self) -> object:
         """Frames are skipped, so this reads the file directly, which is twice as fast."""

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import heapq
-import io
 import itertools
+import operator
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ckptscope.base.jobs import Job
@@ -21,12 +21,18 @@ from ckptscope.model.records import Device
 from ckptscope.model.tensors import Storage
 from ckptscope.pickles.builder import ENCODING
 from ckptscope.pickles.inert import Document
+from ckptscope.pickles.skeleton import Cut, Piece
 from ckptscope.pickles.traced import Use, trace, use_of
 from ckptscope.pickles.writer import global_opcode, integer_opcode, storage_opcodes, text_opcode
 
 _FRAME_BYTES = 9
 # An offset of 0, a shape of (0,) and a stride of (1,).
 _EMPTY_VIEW = integer_opcode(0) + integer_opcode(0) + pickle.TUPLE1 + integer_opcode(1) + pickle.TUPLE1
+_PIECE_BYTES = 64 << 10
+
+Rewriter = Callable[[], bytearray]
+# Where a part starts and ends, and what replaces it.
+_Edit = tuple[int, int, Piece]
 
 
 class Decisions(Protocol):
@@ -38,8 +44,11 @@ class Decisions(Protocol):
 
 
 class _Editor:
-    def __init__(self, document: Document, decisions: Decisions, job: Job) -> None:
-        self.data, self.decisions = document.data, decisions
+    def __init__(
+        self, document: Document, decisions: Decisions, rewriter_of: Callable[[bytes], Rewriter | None], job: Job
+    ) -> None:
+        self.skeleton, self.data = document.skeleton, document.skeleton.data
+        self.decisions, self.rewriter_of = decisions, rewriter_of
         self.storages = document.builder.storages
         self.tracer = trace(document, job)
         mark_host_bound(self.tracer.builder)
@@ -103,20 +112,30 @@ class _Editor:
             elif ".cuda." in path:
                 self.splice(use, global_opcode(path.replace(".cuda.", ".")))
 
-    def edit_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
-        for use in self.tracer.long_values if blobs else ():
+    def edit_blobs(self) -> None:
+        for use in self.tracer.long_values:
             if isinstance(use.value, str) and self.data.startswith(pickle.BINSTRING, use.start):
-                if (new := blobs.get(use.value.encode(**ENCODING))) is not None:
+                if rewrite := self.rewriter_of(use.value.encode(**ENCODING)):
+                    new = rewrite()
                     self.splice(use, pickle.BINSTRING + len(new).to_bytes(4, "little") + new)
-            elif isinstance(use.value, str):
-                # Protocol 2 has no bytes: they are latin-1 text, passed to `_codecs.encode`.
-                if (new := blobs.get(use.value.encode("latin-1", "ignore"))) is not None:
-                    self.splice(use, text_opcode(new.decode("latin-1")))
-            elif (new := blobs.get(bytes(use.value))) is not None:
-                opcode, width = (pickle.BYTEARRAY8, 8) if isinstance(use.value, bytearray) else (pickle.BINBYTES, 4)
-                self.splice(use, opcode + len(new).to_bytes(width, "little") + new)
+            elif not isinstance(use.value, int):
+                data = use.value.encode("latin-1", "ignore") if isinstance(use.value, str) else bytes(use.value)
+                if rewrite := self.rewriter_of(data):
+                    self.splice(use, b"".join(_in_the_form_of(use.value, rewrite())))
 
-    def _lone_edits(self) -> Iterator[tuple[int, int, bytes]]:
+    def _rewriter_of_cut(self, cut: Cut) -> Rewriter | None:
+        archive = cut.archive()
+        return self.rewriter_of(archive) if archive else None
+
+    def _cut_edits(self) -> Iterator[_Edit]:
+        """Puts each long string back. An archive is rewritten only when its turn comes."""
+        for cut in self.skeleton.cuts:
+            rewrite = self._rewriter_of_cut(cut)
+            head, *rest = _in_the_form_of(cut.value, rewrite()) if rewrite else (cut.head, cut.stored())
+            yield cut.position, cut.position + 1, head
+            yield from ((cut.position + 1, cut.position + 1, piece) for piece in rest)
+
+    def _lone_edits(self) -> Iterator[_Edit]:
         """In the pickle's order."""
         opcode_of = functools.cache(text_opcode)
         for key, start, end, held in self.tracer.lone_tags:
@@ -126,31 +145,49 @@ class _Editor:
             if wanted != held:
                 yield start, end, wanted
 
-    def result(self) -> bytes:
+    def result(self) -> Iterator[Piece]:
         for use in (*self.wanted, *self.tracer.reads):
             value = self.wanted.get(use, use.value)
             if value != (self.wanted.get(use.origin, use.value) if use.origin else use.value):
                 self.splice(use, text_opcode(str(value)))
         lone_edits = self._lone_edits()
         first = list(itertools.islice(lone_edits, 1))
-        if not self.splices and not first:
-            return self.data
+        if not (self.splices or first or any(map(self._rewriter_of_cut, self.skeleton.cuts))):
+            yield from self.skeleton.pieces()
+            return
         # Frames are optional, and their lengths would be stale.
         self.splices.update((start, (start + _FRAME_BYTES, b"")) for start in self.tracer.frames)
         edits = ((start, *splice) for start, splice in sorted(self.splices.items()))
-        edited, position, data = io.BytesIO(), 0, memoryview(self.data)
-        for start, end, replacement in heapq.merge(edits, itertools.chain(first, lone_edits)):
-            edited.write(data[position:start])
-            edited.write(replacement)
+        in_order = heapq.merge(self._cut_edits(), edits, itertools.chain(first, lone_edits), key=operator.itemgetter(0))
+        # What it built holds a copy of each array that protocol 2 stores as text.
+        self.tracer.forget_values()
+        gathered, position, data = bytearray(), 0, memoryview(self.data)
+        for start, end, replacement in in_order:
+            gathered += data[position:start]
             position = end
-        edited.write(data[position:])
-        return edited.getvalue()
+            if len(gathered) + len(replacement) < _PIECE_BYTES:
+                gathered += replacement
+            else:
+                yield from (gathered, replacement)
+                gathered = bytearray()
+        yield from (gathered, data[position:])
 
 
-def retag(document: Document, decisions: Decisions, blobs: Mapping[bytes, bytes], job: Job) -> bytes:
-    """`blobs` maps each archive nested in a byte string to its remapped bytes."""
-    editor = _Editor(document, decisions, job)
+def _in_the_form_of(old: object, new: bytes | bytearray) -> list[Piece]:
+    """The instruction that pushes `new` as a value of the same type as `old`."""
+    if isinstance(old, str):
+        # Protocol 2 has no bytes: they are latin-1 text, passed to `_codecs.encode`.
+        return [text_opcode(new.decode("latin-1"))]
+    opcode, width = (pickle.BYTEARRAY8, 8) if isinstance(old, bytearray) else (pickle.BINBYTES, 4)
+    return [opcode + len(new).to_bytes(width, "little"), new]
+
+
+def retag(
+    document: Document, decisions: Decisions, rewriter_of: Callable[[bytes], Rewriter | None], job: Job
+) -> Iterator[Piece]:
+    """The new pickle, in pieces. `rewriter_of` knows which byte strings are archives, and how to remap those."""
+    editor = _Editor(document, decisions, rewriter_of, job)
     editor.edit_devices()
     editor.edit_old_classes()
-    editor.edit_blobs(blobs)
+    editor.edit_blobs()
     return editor.result()

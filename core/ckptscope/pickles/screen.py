@@ -7,47 +7,27 @@ a weight for each stack item: the number of parts that hashing it would visit.
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptscope.base import limits
 from ckptscope.base.errors import damaged, over_limit
 from ckptscope.pickles import patterns
-from ckptscope.pickles.opcodes import named
+from ckptscope.pickles.opcodes import ARGUMENTS, named
 
-_LINE, _TWO_LINES = -1, -2
 _PUSH, _PUT, _GET, _OTHER = range(4)
-
-# Opcode: (action, fixed argument bytes, bytes of a length prefix).
-_OPCODES: dict[int, tuple[int, int, int]] = {
-    opcode: shape
-    for names, shape in [
-        ("NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET", (_PUSH, 0, 0)),
-        ("BININT1", (_PUSH, 1, 0)),
-        ("BININT2", (_PUSH, 2, 0)),
-        ("BININT", (_PUSH, 4, 0)),
-        ("BINFLOAT", (_PUSH, 8, 0)),
-        ("SHORT_BINSTRING SHORT_BINBYTES SHORT_BINUNICODE LONG1", (_PUSH, 0, 1)),
-        ("BINSTRING BINBYTES BINUNICODE LONG4", (_PUSH, 0, 4)),
-        ("BINUNICODE8 BINBYTES8 BYTEARRAY8", (_PUSH, 0, 8)),
-        ("FLOAT INT LONG STRING UNICODE PERSID", (_PUSH, _LINE, 0)),
-        ("GLOBAL", (_PUSH, _TWO_LINES, 0)),
-        ("BINPUT", (_PUT, 1, 0)),
-        ("LONG_BINPUT", (_PUT, 4, 0)),
-        ("PUT", (_PUT, _LINE, 0)),
-        ("MEMOIZE", (_PUT, 0, 0)),
-        ("BINGET", (_GET, 1, 0)),
-        ("LONG_BINGET", (_GET, 4, 0)),
-        ("GET", (_GET, _LINE, 0)),
-        ("MARK STOP POP POP_MARK DUP", (_OTHER, 0, 0)),
-        ("BINPERSID REDUCE BUILD OBJ NEWOBJ NEWOBJ_EX STACK_GLOBAL", (_OTHER, 0, 0)),
-        ("DICT LIST TUPLE TUPLE1 TUPLE2 TUPLE3 FROZENSET", (_OTHER, 0, 0)),
-        ("APPEND APPENDS SETITEM SETITEMS ADDITEMS", (_OTHER, 0, 0)),
-        ("PROTO", (_OTHER, 1, 0)),
-        ("FRAME", (_OTHER, 8, 0)),
-        ("INST", (_OTHER, _TWO_LINES, 0)),
+_ACTIONS = {
+    opcode: action
+    for action, names in [
+        (_PUSH, "NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET BININT1 BININT2 BININT BINFLOAT"),
+        (_PUSH, "SHORT_BINSTRING SHORT_BINBYTES SHORT_BINUNICODE LONG1 BINSTRING BINBYTES BINUNICODE LONG4"),
+        (_PUSH, "BINUNICODE8 BINBYTES8 BYTEARRAY8 FLOAT INT LONG STRING UNICODE PERSID GLOBAL"),
+        (_PUT, "BINPUT LONG_BINPUT PUT MEMOIZE"),
+        (_GET, "BINGET LONG_BINGET GET"),
     ]
     for opcode in named(names)
 }
+_OPCODES = {opcode: (_ACTIONS.get(opcode, _OTHER), *argument) for opcode, argument in ARGUMENTS.items()}
 _WEIGHTS_ONLY = frozenset(
     named(
         "GLOBAL NEWOBJ REDUCE BUILD APPEND APPENDS SETITEM SETITEMS MARK TUPLE TUPLE1 TUPLE2 TUPLE3 "
@@ -71,7 +51,7 @@ _HASH_KEYS, _HASH_ITEMS = named("DICT SETITEMS"), named("ADDITEMS FROZENSET")
 _LEAVE_HEAVY, _LEAVE_LIGHT = named("TUPLE FROZENSET"), named("DICT INST LIST OBJ")
 WORTH_COMPILING_PATTERNS = 200_000
 SHORTEST_ARCHIVE = 100
-_ARCHIVE_STARTS = (b"PK\3\4", pickle.PROTO, pickle.PROTO.decode("latin-1").encode())
+ARCHIVE_STARTS = (b"PK\3\4", pickle.PROTO, pickle.PROTO.decode("latin-1").encode())
 
 
 class Screening(NamedTuple):
@@ -122,14 +102,15 @@ def _apply(opcode: int, stack: list[int], marks: list[int]) -> None:
         stack.append(stack[-1])
 
 
-def screen(data: bytes) -> Screening:
+def screen(data: bytes, cuts: Mapping[int, int] | None = None) -> Screening:
+    """For a skeleton, `cuts` has the opcode of each string that was set apart, by its position."""
     try:
-        return _screen(data)
+        return _screen(data, cuts or {})
     except (IndexError, ValueError):
         raise damaged("its pickle is garbled") from None
 
 
-def _screen(data: bytes) -> Screening:
+def _screen(data: bytes, cuts: Mapping[int, int]) -> Screening:
     size, position, protocol, refused = len(data), 0, 0, None
     stack: list[int] = []
     marks: list[int] = []
@@ -156,11 +137,14 @@ def _screen(data: bytes) -> Screening:
                 stack.append(1)
                 position, numbered = found.end(), True
                 continue
-        if opcode not in _OPCODES:
+        if opcode in _OPCODES:
+            action, fixed, prefix = _OPCODES[opcode]
+        elif position in cuts:
+            opcode, action, fixed, prefix = cuts[position], _PUSH, 0, 0
+        else:
             raise damaged(f"its pickle has an unknown instruction at byte {position:,}")
         if refused is None and opcode not in _WEIGHTS_ONLY:
             refused = opcode
-        action, fixed, prefix = _OPCODES[opcode]
         start = position = position + 1
         if prefix:
             position += prefix + int.from_bytes(data[start : start + prefix], "little")
@@ -173,7 +157,7 @@ def _screen(data: bytes) -> Screening:
             return Screening(None, protocol, refused, blobs)
         if action == _PUSH:
             stack.append(1)
-            if position - start > SHORTEST_ARCHIVE and data.startswith(_ARCHIVE_STARTS, start + prefix):
+            if position - start > SHORTEST_ARCHIVE and data.startswith(ARCHIVE_STARTS, start + prefix):
                 blobs.append((start + prefix, position, opcode))
         elif action != _OTHER:
             argument = data[start:position]

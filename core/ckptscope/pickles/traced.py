@@ -65,13 +65,13 @@ class Tracer(LenientUnpickler):
     dispatch = dict(LenientUnpickler.dispatch)  # noqa: RUF012
 
     def __init__(self, document: Document, job: Job, skip_tensors: bool) -> None:
-        self._job, self._data = job, document.data
+        self._job, self._data = job, document.skeleton.data
         self._match_tensor = patterns.captured_tensor().match if skip_tensors else None
-        self._skips_entries = skip_tensors and len(document.data) > WORTH_COMPILING_PATTERNS
+        self._skips_entries = skip_tensors and len(self._data) > WORTH_COMPILING_PATTERNS
         self._skipped_tensor = Tensor("float32", (0,))
         builder = document.make_builder()
         builder.storages = dict(builder.storages)
-        super().__init__(document.data, builder, document.complete)
+        super().__init__(self._data, builder, document.complete, document.skeleton.values())
         self.tags: list[tuple[str, Use]] = []
         self.lone_tags: list[LoneTag] = []
         self.reads: list[Use] = []
@@ -81,6 +81,11 @@ class Tracer(LenientUnpickler):
         self.constructor_ends: dict[Tensor, int] = {}
         self._construct = builder.construct
         builder.construct = self._note_construction  # type: ignore[method-assign]
+
+    def forget_values(self) -> None:
+        """Lets go of the objects that the pickle made. The uses stay."""
+        self.memo.clear()
+        self.builder.instances.clear()
 
     def _note_construction(self, path: str, *args: object) -> Tensor:
         tensor = self._construct(path, *args)

@@ -95,7 +95,8 @@ def plain_array(array: NumpyValue) -> PlainValue:
     items = array.items()
     if items is None or array.axes or len(items) != math.prod(array.shape):
         change = "A NumPy value with no plain form became its raw bytes"
-        return PlainValue(array.data, change, "a NumPy value's dtype and shape")
+        raw = array.data if isinstance(array.data, list) else bytes(array.data)
+        return PlainValue(raw, change, "a NumPy value's dtype and shape")
     # Arrays of objects are pickled in row-major order, whatever their own.
     rows = _nested(items, array.shape, array.fortran and items is not array.data)
     if array.code in ("M8", "m8"):

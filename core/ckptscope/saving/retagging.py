@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from ckptscope.model.parallel import parallel_wrappers
 from ckptscope.model.placement import Placement
 from ckptscope.model.tensors import Storage
 from ckptscope.pickles import inert
-from ckptscope.pickles.retag import retag
+from ckptscope.pickles.retag import Rewriter, retag
+from ckptscope.pickles.skeleton import Piece
 from ckptscope.saving.atomic import atomic_file
 from ckptscope.saving.results import Move, Remarks
 from ckptscope.saving.verify import check_remapped
@@ -49,24 +51,30 @@ class Retagger:
             or any(path.startswith("torch.cuda.") for path in builder.globals)
         )
 
-    def blob(self, inner: Checkpoint) -> bytes:
+    def blob(self, inner: Checkpoint) -> bytearray:
         if inner.rewrite is None:
             raise CkptscopeError(inner.no_remap)
         sink = Sink()
         inner.rewrite(self, sink)
-        return bytes(sink.buffer)
+        return sink.buffer
 
-    def pickle(self, document: Document) -> bytes:
+    def pieces(self, document: Document) -> Iterator[Piece]:
         self._job.check()
         assert isinstance(document, inert.Document)
-        owner, blobs = self._owners[id(document)], {}
-        for data in document.byte_strings():
-            if (inner := owner.blobs.get(data)) and inner.rewrite and data not in blobs:
-                blobs[data] = self.blob(inner)
-        if not blobs and not self._moves(document):
-            return document.data
+        blobs = self._owners[id(document)].blobs
+
+        def rewriter_of(data: bytes) -> Rewriter | None:
+            inner = blobs.get(data)
+            return functools.partial(self.blob, inner) if inner and inner.rewrite else None
+
         with parse_errors():
-            return retag(document, self._placement, blobs, self._job)
+            if self._moves(document) or any(map(rewriter_of, document.byte_strings())):
+                yield from retag(document, self._placement, rewriter_of, self._job)
+            else:
+                yield from document.skeleton.pieces()
+
+    def pickle(self, document: Document) -> bytes:
+        return b"".join(self.pieces(document))
 
 
 def moves_of(checkpoint: Checkpoint, placement: Placement) -> tuple[Move, ...]:
@@ -139,7 +147,7 @@ def estimated_size(checkpoint: Checkpoint) -> int:
     """A little over the size of the copy, in which compressed storages are stored."""
     family = list(checkpoint.family())
     parts = sum(s.nbytes + 256 for each in family for s in each.storages)
-    return max(checkpoint.size, parts + sum(len(document.data) for document in checkpoint.documents))
+    return max(checkpoint.size, parts + sum(document.size for document in checkpoint.documents))
 
 
 def write_remapped(checkpoint: Checkpoint, placement: Placement, path: str, force: bool, verify: bool, job: Job) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from ckptscope.base import system
 from ckptscope.base.jobs import Job
@@ -21,9 +22,13 @@ class Sink:
         self.position = 0
         self.buffer = bytearray()
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         self.buffer += data
         self.position += len(data)
+
+    def write_all(self, pieces: Iterable[bytes | bytearray | memoryview]) -> None:
+        for piece in pieces:
+            self.write(piece)
 
     def copy(self, source: ByteSource) -> None:
         for chunk in source.chunks():
@@ -38,7 +43,7 @@ class FileSink(Sink):
         self._fd, self._job = fd, job
         self._written = self._handed_to_disk = 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         if len(data) >= _BUFFERED:
             self.flush()
             self._write_through(data)

@@ -65,11 +65,11 @@ class ByteSource:
 
 
 class MemorySource(ByteSource):
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | bytearray) -> None:
         self._data, self.size = data, len(data)
 
     def _read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : offset + count]
+        return bytes(self._data[offset : offset + count])
 
 
 class Window(ByteSource):

@@ -48,7 +48,7 @@ class _SummingSink(Sink):
         super().__init__()
         self._target, self.crc = target, 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         self.crc = zlib.crc32(data, self.crc)
         self.position += len(data)
         self._target.write(data)
