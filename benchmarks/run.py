@@ -1,8 +1,8 @@
 """Makes its inputs, runs ckptscope and its peers in turn, and prints medians and ratios. Linux only.
 
-    python benchmarks/run.py [--repeat N] [--folder DIR] [SECTION ...]
+    python benchmarks/run.py [--repeat N] [--folder DIR] [--baseline CHECKOUT] [SECTION ...]
 
-`scale` needs 45 GB of disk, and runs only when named. The rest need 27 GB. `gpu` alone needs 4 GB, and no install,
+`scale` needs 45 GB of disk, and runs only when named. The rest need 40 GB. `gpu` alone needs 4 GB, and no install,
 Qt or network: PYTHONPATH=core python benchmarks/run.py gpu
 """
 
@@ -10,71 +10,19 @@ import argparse
 import compileall
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import platform
-import random
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from ckptscope.base import system
-
-HERE = Path(__file__).resolve().parent
-OURS = str(Path(sys.executable).with_name("ckptscope"))
-MIB = 1 << 20
-Result = dict[str, float]
-
-
-class Bench:
-    def __init__(self, folder: Path, repeat: int) -> None:
-        self.folder, self.repeat, self.out = folder, repeat, folder / "out.pth"
-
-    def input(self, name: str) -> str:
-        if not (self.folder / name).exists():
-            subprocess.run([sys.executable, HERE / "inputs.py", self.folder / name], check=True)
-        return str(self.folder / name)
-
-    def process(self, *command: object) -> Result:
-        """A whole process's time and peak resident memory. This process stays small, since the peak is inherited."""
-        self.out.unlink(missing_ok=True)
-        os.sync()
-        start = time.perf_counter()
-        child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = status
-        assert status == 0, command
-        return {"seconds": time.perf_counter() - start, "peak": usage.ru_maxrss << 10}
-
-    def copy(self, path: str) -> Result:
-        return self.process("sh", "-c", 'cp "$0" "$1" && sync "$1"', path, self.out)
-
-    def in_turn(self, *contenders: Callable[[], Result], repeat: int = 0) -> list[Result]:
-        """Each one's medians, after a round that is thrown away."""
-        columns: list[list[Result]] = [[] for _ in contenders]
-        for number in range((repeat or self.repeat) + 1):
-            # Shuffled, since what one leaves of the machine's free memory affects the next.
-            for at in random.Random(number).sample(range(len(contenders)), len(contenders)):
-                columns[at].append(contenders[at]())
-        return [
-            {key: statistics.median(result[key] for result in column[1:]) for key in column[0]} for column in columns
-        ]
-
-
-def answer(*command: object) -> Result:
-    return json.loads(subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.PIPE).stdout)
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def figures(result: Result) -> str:
-    return f"{result['seconds']:.3f} s, {result['peak'] / MIB:.0f} MiB"
+from harness import HERE, MIB, OURS, ROOTS, Bench, Result, answer, figures, row
+from peers import load
+from waits import baseline, compare, pickles, values
 
 
 def info(bench: Bench) -> None:
@@ -98,25 +46,6 @@ def remap(bench: Bench) -> None:
     )
     ratio = ours["seconds"] / theirs["seconds"]
     row("remap, 2gb.pth", figures(ours), f"cp and sync: {theirs['seconds']:.3f} s", f"{ratio:.2f}x its time")
-
-
-def load(bench: Bench) -> None:
-    def timed(name: str, cold: bool) -> Result:
-        path = bench.input("2gb.safetensors" if name == "safetensors" else "2gb.pth")
-        if cold:
-            assert system.evict(path), "this file system cannot drop a file from its cache"
-        elif not system.is_cached(path, 0.999):
-            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
-        return answer(HERE / "loaders.py", name, path)
-
-    names = ("ckptscope", "torch", "safetensors", "raw")
-    for cold in (True, False):
-        ours, *peers = bench.in_turn(*(lambda name=name, cold=cold: timed(name, cold) for name in names))
-        against = ", ".join(f"{name} {peer['seconds']:.3f} s" for name, peer in zip(names[1:], peers, strict=True))
-        ratio = (
-            f"{peers[0]['seconds'] / ours['seconds']:.1f}x as fast as torch; peak {ours['peak'] / 2e9:.3f}x the weights"
-        )
-        row(f"load, 2gb.pth, {'cold' if cold else 'warm'}", figures(ours), against, ratio)
 
 
 def window(bench: Bench) -> None:
@@ -238,7 +167,6 @@ def gpu(bench: Bench) -> None:
             continue
         contenders = [lambda name=name, cold=cold: timed(name, cold) for name in names]
         ours, *peers = [run() for run in contenders] if cold else bench.in_turn(*contenders, repeat=repeat)
-        # The safetensors input holds other random numbers.
         assert ours["checksum"] == peers[0]["checksum"], "ckptscope.load and torch.load gave different values"
         against = "; ".join(f"{name} {figures(peer)}" for name, peer in zip(names[1:], peers, strict=True))
         row(label, figures(ours), against, f"{peers[0]['seconds'] / ours['seconds']:.1f}x as fast as torch")
@@ -275,18 +203,20 @@ def scale(bench: Bench) -> None:
 
 
 def main() -> None:
-    in_order = (info, remap, load, window, streaming, merge, history, prediction, tracing, gpu, scale)
+    in_order = (info, remap, load, window, streaming, values, pickles, compare, merge, history, prediction, tracing)
+    in_order += (baseline, gpu, scale)
     sections = {each.__name__: each for each in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "benchmark", help="keeps the inputs")
+    parser.add_argument("--baseline", type=Path, help="a checkout of another release, to time beside this one")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no section called {unknown.pop()}")
     # As pip does when it installs; an editable checkout may have no bytecode.
-    for root in ("core", "gui", "resources"):
-        compileall.compile_dir(HERE.parent / root, quiet=1)
+    for checkout, root in itertools.product(filter(None, [HERE.parent, options.baseline]), ROOTS):
+        compileall.compile_dir(checkout / root, quiet=1)
     options.folder.mkdir(parents=True, exist_ok=True)
     if not os.environ.get("DISPLAY"):
         os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
@@ -306,7 +236,7 @@ def main() -> None:
     )
     row("Work", "ckptscope", "Against", "Result")
     row(*["---"] * 4)
-    bench = Bench(options.folder, options.repeat)
+    bench = Bench(options.folder, options.repeat, options.baseline and options.baseline.resolve())
     with tempfile.TemporaryDirectory() as settings:
         os.environ["XDG_CONFIG_HOME"] = settings
         for name in options.sections or list(sections)[:-1]:

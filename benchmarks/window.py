@@ -1,4 +1,4 @@
-"""The window's probes: `python window.py empty`, `tree FILE` or `stalls MANY_TENSORS LARGE`."""
+"""The window's probes: `python window.py empty`, `tree FILE`, `click FILE` or `stalls MANY_TENSORS LARGE`."""
 
 import itertools
 import json
@@ -36,6 +36,38 @@ def tree(path: str) -> None:
 
     signal.signal, sys.argv = watch_once_qt_is_loaded, ["ckptscope", path]
     cli.main()
+
+
+def click(path: str) -> None:
+    """Prints the time from a click on Load to the run's first sample in the window, 5 s after the file was opened."""
+    from PySide6.QtCore import QTimer
+    from PySide6.QtWidgets import QApplication
+
+    from ckptscope.loading.results import RunUpdate
+    from ckptscope.service.client import ProcessService
+    from ckptscope.service.launch import launch_local
+    from ckptscope_gui.window import MainWindow
+
+    app, window = QApplication([]), MainWindow(ProcessService(launch_local()))
+    window.show()
+    window.open_location(path)
+
+    def load() -> None:
+        clicked = time.perf_counter()
+        window.commands["load"].trigger()
+        from ckptscope_gui.memory.tab import MemoryTab
+
+        def stop_at_a_sample(tab: MemoryTab, update: RunUpdate, show=MemoryTab.update_run) -> None:
+            show(tab, update)
+            if update.run.samples:
+                window.repaint()
+                print(json.dumps({"seconds": time.perf_counter() - clicked}), flush=True)
+                os._exit(0)
+
+        MemoryTab.update_run = stop_at_a_sample
+
+    QTimer.singleShot(5000, load)
+    app.exec()
 
 
 def stalls(many: str, large: str) -> None:
@@ -84,4 +116,4 @@ def stalls(many: str, large: str) -> None:
 
 
 if __name__ == "__main__":
-    {"empty": empty, "tree": tree, "stalls": stalls}[sys.argv[1]](*sys.argv[2:])
+    {"empty": empty, "tree": tree, "click": click, "stalls": stalls}[sys.argv[1]](*sys.argv[2:])
