@@ -128,7 +128,8 @@ def remap(
         return whole.save(destination, force=force, verify=verify, dry_run=dry_run)
     placement = Placement(checkpoint, to, None if checkpoint.no_remap else mapping, by_storage=by_storage)
     if obstacle := checkpoint.why_not_rewritable():
-        raise CkptscopeError(f"{obstacle} To export: ckptscope export SRC out.pth --to {to or 'DEVICE'}")
+        decode = " --dequantize" if any(tensor.kind == "encoded" for _, tensor in checkpoint.tensors) else ""
+        raise CkptscopeError(f"{obstacle} To export: ckptscope export SRC out.pth --to {to or 'DEVICE'}{decode}")
     require_whole(checkpoint)
     placement.check_keys_stay_distinct()
     ledger, path, size = Ledger(), "", estimated_size(checkpoint)
