@@ -15,7 +15,7 @@ from ckptscope.storage.sources import redact
 from ckptscope_gui import handlers
 from ckptscope_gui.actions import SEPARATOR, Command, Menu
 from ckptscope_gui.desk import Desk
-from ckptscope_gui.diff.model import COLUMNS as DIFF_COLUMNS
+from ckptscope_gui.diff.columns import COLUMNS as DIFF_COLUMNS
 from ckptscope_gui.habits import PageName
 from ckptscope_gui.memory import commands as memory
 from ckptscope_gui.overview.colouring import COLOURINGS, Colouring

@@ -153,7 +153,7 @@ def test_commands_for_torch_say_what_it_is(model, tmp_path):
     (note,) = report.findings
     assert "llama.cpp" in note.message
     assert note.fix.repairs.arguments() == ["--dequantize"]
-    with pytest.raises(ckptscope.CkptscopeError, match="GGUF records no devices.*--to cpu --dequantize"):
+    with pytest.raises(ckptscope.CkptscopeError, match=r"GGUF records no devices.*--to cpu --dequantize"):
         ckptscope.remap(model, tmp_path / "out.gguf", "cpu")
     with pytest.raises(ckptscope.CkptscopeError, match="GGUF"):
         ckptscope.compare(model, device="cpu")

@@ -9,7 +9,7 @@ import torch
 
 from ckptscope.base.errors import Cancelled
 from ckptscope.base.jobs import Job
-from ckptscope.service import requests
+from ckptscope.service import diff_requests, requests
 from ckptscope.service.local import LocalService
 from ckptscope.values.diff_rows import DiffOrder
 from support import files, servers
@@ -33,10 +33,10 @@ def diffed(ask, opened, tmp_path):
 
     def run(a, b, order=None):
         handle = opened(a).handle
-        found = ask(requests.OpenDiff(handle, str(files.save(b, tmp_path / "b"))))
-        view = ask(requests.ShowDiff(found.id, order or DiffOrder()))
+        found = ask(diff_requests.OpenDiff(handle, str(files.save(b, tmp_path / "b"))))
+        view = ask(diff_requests.ShowDiff(found.id, order or DiffOrder()))
         rows = {row.key: row for page in view.pages for row in page.rows}
-        return rows, lambda key: ask(requests.ReadDiffValues(handle, found.id, rows[key].id))
+        return rows, lambda key: ask(diff_requests.ReadDiffValues(handle, found.id, rows[key].id))
 
     return run
 
@@ -148,8 +148,8 @@ def test_the_difference_is_exact_or_absent_with_a_reason(diffed, a, b, differenc
 
 def test_a_diff_is_closed_with_its_file(ask, opened, tmp_path):
     handle, other = opened({"w": torch.ones(1)}).handle, files.save({}, tmp_path / "other")
-    found = ask(requests.OpenDiff(handle, str(other)))
+    found = ask(diff_requests.OpenDiff(handle, str(other)))
     ask(requests.Close(handle))
     assert str(other) not in [file.path for file in psutil.Process().open_files()]
     with pytest.raises(Cancelled):
-        ask(requests.ShowDiff(found.id, DiffOrder()))
+        ask(diff_requests.ShowDiff(found.id, DiffOrder()))

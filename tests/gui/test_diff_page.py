@@ -5,8 +5,8 @@ import torch
 from PySide6.QtCore import Qt
 
 from ckptscope.base.errors import CkptscopeError
-from ckptscope.service import requests
-from ckptscope_gui.diff.model import BAR, CHANGE, RELATIVE
+from ckptscope.service import diff_requests
+from ckptscope_gui.diff.columns import BAR, CHANGE, RELATIVE
 from support import files
 from support.driving import ThroughJson
 
@@ -136,7 +136,7 @@ def test_a_server_that_keeps_no_diffs_still_gives_the_tree(start, pair, monkeypa
     call = ThroughJson.call
 
     def released(service, request, job):
-        if isinstance(request, requests.OpenDiff):
+        if isinstance(request, diff_requests.OpenDiff):
             raise CkptscopeError("The server does not know it.", "unknown-request")
         return call(service, request, job)
 

@@ -24,7 +24,7 @@ from ckptscope.model.contents.tree import Order, RowPath, Tree
 from ckptscope.model.contents.weights import find_parts, weights_name
 from ckptscope.model.pretrained import described_model
 from ckptscope.model.tensors import Tensor
-from ckptscope.service import requests, run_requests
+from ckptscope.service import diff_requests, requests, run_requests
 from ckptscope.service.disk_watch import DiskWatch
 from ckptscope.service.open_files import OpenFile, OpenFiles, OtherFile
 from ckptscope.storage import sources
@@ -335,7 +335,7 @@ class LocalService:
             return run_diff(self._file(request.handle).checkpoint, other, job)
 
     @_answer.register
-    def _open_diff(self, request: requests.OpenDiff, job: Job) -> object:
+    def _open_diff(self, request: diff_requests.OpenDiff, job: Job) -> object:
         from ckptscope.api.diffing import run_aligned_diff
         from ckptscope.model.key_edits import key_edits
 
@@ -352,21 +352,21 @@ class LocalService:
         return OpenedDiff(number, found.summary, found.notes, scale, found.suggested_renames)
 
     @_answer.register
-    def _close_diff(self, request: requests.CloseDiff, job: Job) -> object:
+    def _close_diff(self, request: diff_requests.CloseDiff, job: Job) -> object:
         return self._diffs.close(request.diff)
 
     @_answer.register
-    def _show_diff(self, request: requests.ShowDiff, job: Job) -> object:
+    def _show_diff(self, request: diff_requests.ShowDiff, job: Job) -> object:
         with self._diffs.using(request.diff), collector_paused():
             return self._diffs[request.diff].tree.view(request.order, request.expanded)
 
     @_answer.register
-    def _list_diff_rows(self, request: requests.ListDiffRows, job: Job) -> object:
+    def _list_diff_rows(self, request: diff_requests.ListDiffRows, job: Job) -> object:
         with self._diffs.using(request.diff):
             return self._diffs[request.diff].tree.page(request.parent, request.order, request.offset)
 
     @_answer.register
-    def _read_diff_values(self, request: requests.ReadDiffValues, job: Job) -> object:
+    def _read_diff_values(self, request: diff_requests.ReadDiffValues, job: Job) -> object:
         from ckptscope.values.diff_values import read_values
 
         with self._diffs.using(request.diff):

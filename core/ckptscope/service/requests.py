@@ -16,7 +16,6 @@ from ckptscope.model.contents.summary import Summary
 from ckptscope.model.contents.tiles import Overview
 from ckptscope.model.repairs import Repairs
 from ckptscope.saving.results import SaveResult
-from ckptscope.values.diff_rows import DiffOrder, DiffPage, DiffValues, DiffView, OpenedDiff
 from ckptscope.values.results import Diff, Scan, Slice, Statistics
 
 R = TypeVar("R", covariant=True)
@@ -268,42 +267,3 @@ class ScanValues(Request[Scan]):
 class CompareFiles(Request[Diff]):
     handle: int
     other: str
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class OpenDiff(Request[OpenedDiff]):
-    """Diffs the file against `other`, and keeps the result until it is closed or the file is."""
-
-    handle: int
-    other: str
-    renames: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class CloseDiff(Request[bool]):
-    diff: int
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ShowDiff(Request[DiffView]):
-    """With no `expanded` rows given, the first few levels are."""
-
-    diff: int
-    order: DiffOrder
-    expanded: tuple[int, ...] | None = None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ListDiffRows(Request[DiffPage]):
-    diff: int
-    order: DiffOrder
-    parent: int
-    offset: int = 0
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ReadDiffValues(Request[DiffValues]):
-    handle: int
-    diff: int
-    row: int
-    expression: str = ""

@@ -7,16 +7,9 @@ import json
 from ckptscope.base import codec, errors
 from ckptscope.base.codec import Json, tagged
 from ckptscope.base.jobs import Progress
-from ckptscope.loading.forecast import Forecast
-from ckptscope.loading.results import RunUpdate
-from ckptscope.loading.tracing.results import ScriptOutput
-from ckptscope.runs.results import History
-from ckptscope.service import run_requests  # noqa: F401  Its requests are found as subclasses.
 from ckptscope.service.requests import Request
 
 __all__ = ["line", "read_error", "read_event", "read_request", "tagged", "write_error"]
-
-_EVENTS: list[type[object]] = [Progress, RunUpdate, Forecast, ScriptOutput, History]
 
 
 def line(**fields: object) -> bytes:
@@ -24,6 +17,8 @@ def line(**fields: object) -> bytes:
 
 
 def read_request(data: object) -> Request[object]:
+    from ckptscope.service import diff_requests, run_requests  # noqa: F401  Requests are found as subclasses.
+
     try:
         request = codec.untagged(Request.__subclasses__(), data)
     except (TypeError, ValueError, KeyError, OverflowError) as error:
@@ -36,7 +31,16 @@ def read_request(data: object) -> Request[object]:
 
 def read_event(data: object) -> object | None:
     """None for an event of a later release."""
-    return codec.untagged(_EVENTS, data)
+    if progress := codec.untagged([Progress], data):
+        return progress
+    # Late, since a window has shown its first tree before any of these can come.
+    from ckptscope.loading.forecast import Forecast
+    from ckptscope.loading.results import RunUpdate
+    from ckptscope.loading.tracing.results import ScriptOutput
+    from ckptscope.runs.results import History
+
+    kinds: list[type[object]] = [RunUpdate, Forecast, ScriptOutput, History]
+    return codec.untagged(kinds, data)
 
 
 def write_error(error: Exception) -> dict[str, Json]:

@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QCheckBox, QGridLayout, QLineEdit, QSizePolicy, QStackedWidget, QWidget
 
 from ckptscope.base.errors import Cancelled, CkptscopeError
-from ckptscope.service import requests
+from ckptscope.service import diff_requests
 from ckptscope.values.diff_rows import DiffRow, DiffValues
 from ckptscope.values.results import NO_SLICE, Slice
 from ckptscope_gui.document import Document
@@ -109,7 +109,7 @@ class DiffDetail(QWidget):
     def _read(self) -> None:
         if self._address:
             self.note.setText("Reading…")
-            request = requests.ReadDiffValues(self._document.file.handle, *self._address, self.expression.text())
+            request = diff_requests.ReadDiffValues(self._document.file.handle, *self._address, self.expression.text())
             self._document.ask(_SLOT, request, self._show, label="Reading values", on_error=self._failed)
 
     def _failed(self, error: CkptscopeError) -> None:

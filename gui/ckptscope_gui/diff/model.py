@@ -9,20 +9,12 @@ from PySide6.QtGui import QColor, QPainter, QPalette, QStandardItem
 from PySide6.QtWidgets import QStyledItemDelegate, QStyleOptionViewItem
 
 from ckptscope.base.text import printable, shorten
-from ckptscope.values.diff_rows import DiffPage, DiffRow, DiffSort
+from ckptscope.values.diff_rows import DiffPage, DiffRow
+from ckptscope_gui.diff.columns import BAR, CHANGE, COLUMNS, LARGEST, NAME, RELATIVE
 from ckptscope_gui.paged_model import AnyIndex, PagedModel
 from ckptscope_gui.theme import Theme, translucent
 from ckptscope_gui.widgets import RIGHT, plain_tip
 
-# Each heading, and what it sorts by. The bars have a column of their own, clear of the digits.
-COLUMNS: tuple[tuple[str, DiffSort], ...] = (
-    ("Name", "name"),
-    ("Change", "change"),
-    ("Relative", "relative"),
-    ("", "relative"),
-    ("Largest", "largest"),
-)
-NAME, CHANGE, RELATIVE, BAR, LARGEST = range(len(COLUMNS))
 _TIPS = {
     RELATIVE: "The norm of B − A over that of A. A group's is over all its float tensors that could be paired.",
     LARGEST: "The largest change in one element.",

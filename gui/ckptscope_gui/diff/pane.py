@@ -8,7 +8,8 @@ from PySide6.QtCore import QEvent, QModelIndex, QObject, QSignalBlocker, Qt, QTi
 from PySide6.QtWidgets import QAbstractItemView, QCheckBox, QLineEdit, QTreeView, QWidget
 
 from ckptscope.values.diff_rows import DiffOrder, DiffPage, DiffRow, DiffView
-from ckptscope_gui.diff.model import BAR, CHANGE, COLUMNS, LARGEST, NAME, RELATIVE, DiffDelegate, DiffModel
+from ckptscope_gui.diff.columns import BAR, CHANGE, COLUMNS, LARGEST, NAME, RELATIVE
+from ckptscope_gui.diff.model import DiffDelegate, DiffModel
 from ckptscope_gui.diff.source import DiffSource
 from ckptscope_gui.jobs import Jobs
 from ckptscope_gui.paged_model import AnyIndex

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ckptscope.base.errors import CkptscopeError
 from ckptscope.base.jobs import Job
-from ckptscope.service import requests
+from ckptscope.service import diff_requests, requests
 from ckptscope.values.diff_entries import listed_in
 from ckptscope.values.diff_rows import DiffOrder, DiffPage, DiffView, OpenedDiff
 from ckptscope.values.diff_tree import DiffTree
@@ -28,14 +28,14 @@ class _InService:
         self._service, self.opened = service, opened
 
     def view(self, order: DiffOrder, expanded: tuple[int, ...] | None, job: Job) -> DiffView:
-        return self._service.call(requests.ShowDiff(self.opened.id, order, expanded), job)
+        return self._service.call(diff_requests.ShowDiff(self.opened.id, order, expanded), job)
 
     def page(self, parent: int, order: DiffOrder, offset: int, job: Job) -> DiffPage:
-        return self._service.call(requests.ListDiffRows(self.opened.id, order, parent, offset), job)
+        return self._service.call(diff_requests.ListDiffRows(self.opened.id, order, parent, offset), job)
 
     def close(self, job: Job) -> None:
         with contextlib.suppress(CkptscopeError):
-            self._service.call(requests.CloseDiff(self.opened.id), job)
+            self._service.call(diff_requests.CloseDiff(self.opened.id), job)
 
 
 class _InWindow:
@@ -59,7 +59,7 @@ class _InWindow:
 
 def open_diff(service: requests.Service, handle: int, other: str, renames: tuple[str, ...], job: Job) -> DiffSource:
     try:
-        return _InService(service, service.call(requests.OpenDiff(handle, other, renames), job))
+        return _InService(service, service.call(diff_requests.OpenDiff(handle, other, renames), job))
     except CkptscopeError as error:
         if error.code != "unknown-request":
             raise
