@@ -50,8 +50,8 @@ def _is_plainly_finite(raw: Array, dtype: str) -> bool:
 def _tallied(folded: Folded, job: Job) -> _Block | None:
     """For a large tensor of 8 or 16 bits, each of its few distinct numbers and how often it occurs."""
     (tensor,) = folded.tensors
-    width = ITEM_BYTES[tensor.dtype]
-    if width > 2 or tensor.numel < 256**width or folded.weights is not None:
+    width = ITEM_BYTES.get(tensor.dtype, 0)
+    if width not in (1, 2) or tensor.numel < 256**width or folded.weights is not None:
         return None
     counts = np.zeros(256**width, np.int64)
     for raw, _ in _raw_blocks(folded, job):
