@@ -100,7 +100,7 @@ def test_a_failing_disk(save, source, untouched, call, code):
 
 def test_a_copy_that_fails_its_check_is_not_kept(source, untouched):
     with (
-        mock.patch("ckptscope.saving.retagging.retag", lambda document, *_: document.data),
+        mock.patch("ckptscope.saving.retagging.retag", lambda document, *_: [document.data]),
         pytest.raises(ckptscope.CkptscopeError, match="failed its check"),
     ):
         ckptscope.remap(source, untouched, to="cpu", force=True)
