@@ -201,7 +201,7 @@ def test_a_target_that_overlaps_itself_is_refused_before_any_write(tmp_path, sha
 
 @pytest.mark.skipif(not system.LINUX, reason="only Linux has direct reads")
 def test_safetensors_at_either_alignment_is_read_directly_when_cold(tmp_path, monkeypatch):
-    state = {"a": torch.rand(3_000_000).double(), "b": torch.rand(700_001)}
+    state = {"a": torch.rand(6_000_000), "b": torch.rand(700_001)}
     monkeypatch.setattr(system, "is_cached", lambda path: False)
     starts = set()
     for padding in (0, 8):
@@ -211,6 +211,16 @@ def test_safetensors_at_either_alignment_is_read_directly_when_cold(tmp_path, mo
             files.assert_same(dict(ckptscope.load(path)), state)
         assert opening.call_count == 4
     assert starts == {0, 8}
+
+
+@pytest.mark.parametrize("padding", [0, 8])
+def test_float64_is_aligned_for_view_as_complex_when_cold(tmp_path, monkeypatch, padding):
+    state = {"pairs": torch.rand(1 << 17, 2, dtype=torch.float64)}
+    save_file(state, path := tmp_path / "f.safetensors", {"pad": "x" * padding})
+    monkeypatch.setattr(system, "is_cached", lambda path: False)
+    pairs = ckptscope.load(path)["pairs"]
+    assert pairs.data_ptr() % 16 == 0
+    assert torch.equal(torch.view_as_complex(pairs)[[1, 4]], torch.view_as_complex(state["pairs"])[[1, 4]])
 
 
 THROUGH_THE_RING = """

@@ -78,8 +78,9 @@ def _start_reading(
     if mapping is not None and place == "cpu" and (local := source.descriptor()):
         part: torch.UntypedStorage = mapping[local[1] : local[1] + source.size]
         return part
-    # Half of all safetensors files start their data at 8 modulo 16, which suits every dtype that they can hold.
-    alignment = 16 if storage.dtype == "complex128" else 8
+    # Half of all safetensors files start their data at 8 modulo 16, which suits all but complex128.
+    # `view_as_complex` makes that of float64, and torch then crashes.
+    alignment = 16 if storage.dtype in ("float64", "complex128") else 8
     return transfer.new(source, place, alignment).untyped_storage()
 
 
