@@ -1,6 +1,8 @@
 """Workers forked from a parent that has imported torch: they measure what a fresh process does."""
 
 import os
+import signal
+import socket
 import sys
 
 import psutil
@@ -97,6 +99,25 @@ def test_an_interpreter_behind_a_wrapper_is_started_fresh(run, tmp_path):
     wrapper.chmod(0o755)
     first, second = run(python=wrapper)
     assert first[1] != second[1]
+
+
+def test_a_default_socket_timeout_does_not_end_the_parent(run):
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(30)
+    try:
+        first, second = run()
+    finally:
+        socket.setdefaulttimeout(usual)
+    assert first[1] == second[1] != str(os.getpid())
+
+
+def test_a_caller_that_blocks_sigchld_still_hears_of_each_exit(run):
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    try:
+        first, second = run()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+    assert first[1] == second[1] != str(os.getpid())
 
 
 def test_a_killed_parent_is_replaced(run):

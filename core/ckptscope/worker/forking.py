@@ -10,6 +10,7 @@ import contextlib
 import gc
 import importlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -63,7 +64,24 @@ class _Children:
 
     def __init__(self) -> None:
         self.reports: dict[int, int] = {}
+        self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, self.reap)
+        # The client's thread may have blocked it, and that is inherited.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+    def reap_until_readable(self, orders: socket.socket) -> None:
+        """A plain read would sleep through a signal that came just before it, while the client waits for the exit."""
+        while self._woken in select.select([orders.fileno(), self._woken], [], [])[0]:
+            os.read(self._woken, _ORDER_BYTES)
+            self.reap()
+
+    def disown(self) -> None:
+        """For a child, which has none of these children."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        for descriptor in (self._woken, self._waker, *self.reports.values()):
+            os.close(descriptor)
 
     def reap(self, *_: object) -> None:
         for pid in list(self.reports):
@@ -78,7 +96,7 @@ class _Children:
 
 def _become_worker(streams: list[int], report: int, siblings: _Children) -> None:
     """Leaves this child as a fresh process would be after the same imports."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    siblings.disown()
     system.die_with_parent()
     os.setsid()
     if not _can_start_devices():
@@ -86,7 +104,7 @@ def _become_worker(streams: list[int], report: int, siblings: _Children) -> None
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
     _tell(report, f"pid {os.getpid()}")
-    for descriptor in (*streams, report, *siblings.reports.values()):
+    for descriptor in (*streams, report):
         os.close(descriptor)
     importlib.invalidate_caches()
     # Or every worker would draw the same initial weights. `torch.seed` would start the devices.
@@ -103,6 +121,7 @@ def fork_workers(client: int) -> None:
     orders, children, installed = socket.socket(fileno=os.dup(0)), _Children(), _installed()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     while True:
+        children.reap_until_readable(orders)
         order, descriptors, *_ = socket.recv_fds(orders, _ORDER_BYTES, 4)
         if not order:
             os._exit(0)
