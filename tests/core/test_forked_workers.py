@@ -1,6 +1,7 @@
 """Workers forked from a parent that has imported torch: they measure what a fresh process does."""
 
 import os
+import platform
 import signal
 import socket
 import sys
@@ -65,6 +66,16 @@ def test_forked_and_fresh_runs_agree(tmp_path, monkeypatch):
         assert ours.fingerprint == theirs.fingerprint != ""
         assert ours.peak_host_bytes == pytest.approx(theirs.peak_host_bytes, abs=WEIGHTS / 20)
         assert ours.peak_mapped_bytes == pytest.approx(theirs.peak_mapped_bytes, abs=WEIGHTS / 20)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be told to release its free pages")
+@pytest.mark.parametrize("fork", ["1", "0"])
+def test_memory_freed_before_the_baseline_hides_none_of_the_load(tmp_path, monkeypatch, fork):
+    monkeypatch.setenv("CKPTSCOPE_FORK", fork)
+    torch.save({f"w{at}": torch.rand(1 << 14) for at in range(128)}, tmp_path / "w.pth")
+    (run,) = ckptscope.compare(tmp_path / "w.pth", strategy="cpu-then-move").runs
+    model_and_dict = 2 * (8 << 20)
+    assert run.peak_host_bytes >= 0.98 * model_and_dict
 
 
 def test_a_changed_environment_reaches_the_next_worker(run, monkeypatch):

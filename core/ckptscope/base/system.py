@@ -203,6 +203,12 @@ def prefault(buffer: memoryview) -> None:
         _libc().madvise(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + len(buffer)), populate_write)
 
 
+def release_free_memory() -> None:
+    """Hands the heap's freed pages back to the system, where the C library can: glibc's, but not musl's."""
+    if LINUX and (trim := getattr(_libc(), "malloc_trim", None)):
+        trim(0)
+
+
 def die_with_parent() -> None:
     if LINUX:
         set_parent_death_signal = 1

@@ -14,6 +14,7 @@ import warnings
 import torch
 
 import ckptscope
+from ckptscope.base import system
 from ckptscope.base.errors import CkptscopeError, Failure, raise_if_exhausted
 from ckptscope.model.checkpoint import Checkpoint
 from ckptscope.model.contents.index import NamedTensor
@@ -181,6 +182,8 @@ class _Run:
         install_guard(request.guard, request.weights.path)
         self._copies.to_device = self._copies.to_host = 0
         gc.collect()
+        # Or the load would reuse freed megabytes unseen, and more of them in a forked worker than in a fresh one.
+        system.release_free_memory()
         self._channel.pause(Ready(pid=os.getpid(), torch=str(torch.__version__)))
         return self._run_steps()
 
