@@ -68,7 +68,8 @@ class _Watcher:
         """Returns whether there may be more."""
         data = self._output.read(_OUTPUT_BYTES)
         if text := self._decoder.decode(data):
-            self._job.emit(ScriptOutput(text, self._position))
+            # Whoever prints this on Windows adds the carriage returns again.
+            self._job.emit(ScriptOutput(text.replace(os.linesep, "\n"), self._position))
         return len(data) == _OUTPUT_BYTES
 
     def _begin(self, began: told.ScriptBegan) -> None:
