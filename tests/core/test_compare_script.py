@@ -13,6 +13,7 @@ from ckptscope.loading.results import Comparison, Run
 from ckptscope.loading.script import Script
 from ckptscope.loading.verdict import judged
 from support import files
+from support.systems import UNDER_WINE
 
 
 def test_a_script_gets_a_row_with_its_lines_and_a_failure_names_its_line(tmp_path):
@@ -32,7 +33,7 @@ def test_a_script_gets_a_row_with_its_lines_and_a_failure_names_its_line(tmp_pat
     _, mine, broken = comparison.runs
     assert (mine.strategy, mine.status, mine.output.strip()) == ("mine.py", "done", "8")
     load = next(step for step in mine.steps if step.name == "line 2")
-    assert load.read_bytes == pytest.approx(64 * files.MIB, rel=0.05)
+    assert UNDER_WINE or load.read_bytes == pytest.approx(64 * files.MIB, rel=0.05)
     assert (broken.status, broken.last_step) == ("failed", "line 2")
     assert comparison.verdict.endswith("mine.py has no findings. broken.py failed at line 2.")
 

@@ -14,6 +14,7 @@ import ckptscope
 from ckptscope.pickles import inert, skeleton
 from ckptscope.storage.sources import MemorySource
 from support import files
+from support.systems import not_on_windows
 
 VALUES = st.recursive(
     st.one_of(st.integers(), st.floats(allow_nan=False), st.text(), st.binary(), st.binary().map(bytearray)),
@@ -72,6 +73,7 @@ def test_a_file_may_not_ask_for_a_buffer_itself(tmp_path):
 
 
 @pytest.mark.parametrize("protocol", [4, 5])
+@not_on_windows("there a read passes through a second buffer")
 def test_the_data_is_held_once_and_twice_by_a_remap(tmp_path, protocol):
     source = files.dump([np.ones(2_000_000), torch.ones(4_000_000)], tmp_path / "f", "cuda:0", protocol)
     tracemalloc.start()

@@ -12,6 +12,7 @@ import ckptscope
 from ckptscope.base import system
 from ckptscope.storage.sources import FileSource
 from support import runs
+from support.systems import ON_WINDOWS
 
 NAN, INF = float("nan"), float("inf")
 
@@ -19,6 +20,8 @@ NAN, INF = float("nan"), float("inf")
 @pytest.fixture
 def bytes_read(monkeypatch):
     """Of tensors' data, by file name."""
+    if ON_WINDOWS:
+        pytest.skip("there the index is read through the same call")
     counts, read_into = collections.Counter(), FileSource.read_into
 
     def counting(source, offset, buffer):

@@ -19,6 +19,7 @@ from ckptscope.loading.tracing.rewriting import Code
 from ckptscope.worker.tracing.models import name_of
 from support import files
 from support.files import MIB
+from support.systems import UNDER_WINE, needs_memory_figures
 
 posix_only = pytest.mark.skipif(not system.POSIX, reason="needs signals and fork")
 
@@ -90,6 +91,7 @@ def test_no_output_reaches_the_json_or_disturbs_the_worker(write):
         assert log.read() == "flushed"
 
 
+@needs_memory_figures
 def test_costs_go_to_the_innermost_line_of_the_users_files(write):
     write("def fill():\n    return b'x' * (24 << 20)", "site-packages/library.py")
     write("import time\ndef wait():\n    time.sleep(0.05)", "sibling.py")
@@ -122,6 +124,7 @@ def test_costs_go_to_the_innermost_line_of_the_users_files(write):
     assert trace.peak_host_bytes == pytest.approx(24 * MIB, abs=2 * MIB)
 
 
+@needs_memory_figures
 def test_a_thread_is_traced_and_waited_for(write):
     script = write(
         """
@@ -181,8 +184,9 @@ def test_a_script_that_ends_badly_keeps_its_curve_and_names_the_line(write, endi
     assert (trace.status, trace.exit_code, trace.line) == (status, exit_code, 5)
     assert words in trace.message
     assert step_at(trace, 5).code == ending
-    assert step_at(trace, 3).host_change_bytes >= 31 * MIB
-    assert max(sample.private for sample in trace.samples) >= 31 * MIB
+    if not UNDER_WINE:
+        assert step_at(trace, 3).host_change_bytes >= 31 * MIB
+        assert max(sample.private for sample in trace.samples) >= 31 * MIB
     assert "ckptscope" not in printed.replace(trace.script, "")
 
 
@@ -200,6 +204,7 @@ def test_exiting_with_zero_is_done(write, ending):
 WAITS = "import time\nheld = b'x' * (16 << 20)\nprint('waiting'); time.sleep(300)"
 
 
+@needs_memory_figures
 def test_cancelling_keeps_what_was_measured(write):
     token = ckptscope.CancelToken()
     trace = ckptscope.trace(write(WAITS), on_output=lambda _: token.cancel(), cancel=token)
@@ -219,6 +224,7 @@ def test_an_interrupt_still_prints_the_trace(write):
     assert "+16." in printed
 
 
+@needs_memory_figures
 def test_without_proc_the_parent_gives_the_figures(write, monkeypatch):
     patch = "import builtins\nusual = open\ndef refuse(path, *a, **k):\n    if str(path).startswith('/proc/'):"
     write(
@@ -235,6 +241,7 @@ def test_a_debugger_that_takes_over_is_noted(write):
     assert "Tracing was switched off" in trace.notes[0]
 
 
+@needs_memory_figures
 def test_a_lines_text_cannot_steer_the_terminal(write):
     done = files.run("trace", write("held = '\x1b[2J' * (4 << 20)"))
     assert "\\x1b[2J" in done.stdout

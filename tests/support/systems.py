@@ -1,5 +1,6 @@
 """Marks for tests that need what only some systems have, and Windows' rules for open files on the others."""
 
+import ctypes
 import errno
 import os
 import sys
@@ -11,6 +12,7 @@ import pytest
 from ckptscope.base import system
 
 ON_WINDOWS = sys.platform == "win32"
+UNDER_WINE = ON_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
 def _can_link():
@@ -27,6 +29,7 @@ def not_on_windows(reason):
 
 
 needs_windows = pytest.mark.skipif(not ON_WINDOWS, reason="asks Windows itself")
+needs_memory_figures = pytest.mark.skipif(UNDER_WINE, reason="Wine gives no true figures of memory or reads")
 needs_a_shell = not_on_windows("the stand-in program is a shell script")
 needs_limits = not_on_windows("Windows has no setrlimit")
 needs_links = pytest.mark.skipif(not _can_link(), reason="this account cannot make symbolic links")
