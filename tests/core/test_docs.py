@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ LOAD = "import sys, torch, net\nnet.Net().load_state_dict(torch.load(sys.argv[1]
 
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
 def test_the_example_runs(tmp_path, language, code):
+    if "ckptscope desktop" in code and sys.platform != "linux":
+        pytest.skip("desktop entries are for Linux")
     files.save(files.weights(), tmp_path / "gpu.pth", "cuda:0")
     files.save(files.training_checkpoint("module."), tmp_path / "training.pth", "cuda:0")
     files.sharded(tmp_path / "sharded", files.weights(), tag="cuda:0")

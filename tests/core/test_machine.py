@@ -14,6 +14,7 @@ from ckptscope.torch_io import accelerators, transfer
 from ckptscope.worker.device_list import runs_on
 from ckptscope.worker.messages import DeviceList, FoundDevice
 from support import files
+from support.systems import needs_memory_figures
 
 CPU_BUILD = DeviceList((), torch="2.13.0+cpu", python="python")
 CUDA_BUILD = DeviceList((), torch="2.13.0+cu130", python="python", built_for="cuda", toolkit="13.0")
@@ -130,6 +131,7 @@ def test_with_free_memory_unknown_only_what_exceeds_the_card_is_judged(tmp_path,
     assert [run.fits for run in runs] == [None, False]
 
 
+@needs_memory_figures
 def test_the_doctor_measures_against_predictions():
     found = files.run_json("doctor", "--measure", "--device", "cpu")
     assert found["torch"] == torch.__version__

@@ -19,7 +19,7 @@ from ckptscope.loading.predict import predict
 from ckptscope.loading.results import DeviceInfo, LoadOptions, Machine, RunUpdate
 from ckptscope.loading.steps import MAP_STYLES
 from support import files, systems, troubles
-from support.systems import workers
+from support.systems import needs_memory_figures, workers
 
 W = 64 * files.MIB
 MODEL = """
@@ -60,6 +60,7 @@ def foresee(path, machine=None, **options):
     return {run.strategy: run for run in prediction.runs}
 
 
+@needs_memory_figures
 def test_host_peaks_on_the_cpu(weights):
     result, predicted = files.run_json("compare", weights, "--device", "cpu"), foresee(weights)
     peaks = {run["strategy"]: run["peak_host_bytes"] / W for run in result["runs"]}
@@ -122,7 +123,7 @@ def test_running_out_of_device_memory(weights, accelerator, monkeypatch):
     assert not accelerator.startswith("twin") or "not expected to fit" in done.stderr
 
 
-@pytest.mark.parametrize("status", ["killed", "cancelled"])
+@pytest.mark.parametrize("status", [pytest.param("killed", marks=systems.not_on_windows("no signals")), "cancelled"])
 def test_a_stopped_run_keeps_its_curve_and_leaves_no_worker(weights, status):
     def stop(event):
         if isinstance(event, RunUpdate) and event.run.samples and event.run.status == "running":
