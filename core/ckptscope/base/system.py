@@ -209,6 +209,15 @@ def release_free_memory() -> None:
         trim(0)
 
 
+def reuse_freed_blocks(size: int) -> None:
+    """glibc maps a large block anew, a fault for each page, until it has once seen a larger one freed."""
+    if LINUX:
+        import ctypes
+
+        allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc()))
+        _libc().free(ctypes.c_void_p(allocate(size)))
+
+
 def die_with_parent() -> None:
     if LINUX:
         set_parent_death_signal = 1

@@ -16,6 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 # Each thread holds a few blocks, and memory must stay small on a machine of any size.
 _MOST_THREADS = 4
+_LARGEST_BLOCK = 16 << 20
 
 
 def cores() -> int:
@@ -31,6 +32,7 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     if len(first) < 2 or threads < 2:
         yield from map(function, itertools.chain(first, rest))
         return
+    system.reuse_freed_blocks(_LARGEST_BLOCK)
     pending: collections.deque[Future[R]] = collections.deque()
     pool = ThreadPoolExecutor(threads)
     try:
