@@ -196,7 +196,7 @@ pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(child.pid))
 Net = torch.nn.ReLU
 """
     spec = parse_spec(f"{files.write(tmp_path / 'net.py', code.encode())}:Net")
-    ask_worker(sys.prefix, InspectModel(spec), ckptscope.Job())
+    ask_worker(sys.prefix, InspectModel(spec, ()), ckptscope.Job())
     pid = int((tmp_path / "pid").read_text())
     _, alive = psutil.wait_procs([each for each in psutil.process_iter() if each.pid == pid], timeout=60)
     assert not alive
