@@ -150,3 +150,9 @@ def test_threads_keep_the_order_and_run_only_a_little_ahead():
     assert next(results) == 0
     assert len(taken) <= 6
     assert list(results) == list(range(2, 200, 2))
+
+
+def test_bfloat16_is_read_without_waiting_for_ml_dtypes(tmp_path):
+    path = files.save({"w": torch.tensor([-1.5, 3.0, float("nan")]).bfloat16()}, tmp_path / "f.pth")
+    code = "import sys, ckptscope; s = ckptscope.open(sys.argv[1])['w'].statistics()"
+    assert files.python(f"{code}; print(s.mean, s.nans, 'ml_dtypes' in sys.modules)", path) == "0.75 1 False\n"

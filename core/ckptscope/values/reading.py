@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ckptscope.base.errors import CkptscopeError, damaged
@@ -37,6 +36,8 @@ def raw_type(dtype: str) -> np.dtype:
 def number_type(dtype: str) -> np.dtype:
     require_known(dtype)
     if dtype == "bfloat16" or dtype.startswith("float8"):
+        import ml_dtypes  # Late, since it can take a second.
+
         small: np.dtype = np.dtype(getattr(ml_dtypes, dtype))
         return small
     return np.dtype(_STORED_AS.get(dtype, "uint8" if dtype.startswith(("bits", "quint")) else dtype))
@@ -75,11 +76,16 @@ def as_numbers(raw: Array, tensor: Tensor) -> Array:
     if tensor.dtype == "complex32":
         halves = raw.reshape(-1).view(np.float16).astype(np.float32)
         numbers = halves.view(np.complex64).reshape(raw.shape)
+    elif tensor.dtype == "bfloat16":
+        # It is the upper half of a float32.
+        bits = raw.astype(np.uint32)
+        bits <<= 16
+        numbers = bits.view(np.float32)
     else:
         numbers = raw.view(number_type(tensor.dtype))
         if tensor.dtype.startswith(("float8", "float16")) and raw.size >= _CACHED_ELEMENTS:
             numbers = _widened(tensor.dtype).take(raw, mode="wrap")
-        elif tensor.dtype.startswith(("bfloat", "float8", "float16")):
+        elif tensor.dtype.startswith(("float8", "float16")):
             numbers = numbers.astype(np.float32)
     flags = tensor.flags or {}
     numbers = numbers.conj() if flags.get("conj") else numbers
