@@ -12,7 +12,6 @@ from PySide6.QtWidgets import QApplication
 from ckptscope.base.errors import Cancelled, CkptscopeError, Disconnected
 from ckptscope.findings.model import CheckOptions, Report
 from ckptscope.loading.results import LoadOptions
-from ckptscope.model.model_spec import is_auto
 from ckptscope.service import requests
 from ckptscope.storage import sources
 from ckptscope_gui.caller import Caller
@@ -168,6 +167,8 @@ class Document(Caller):
         return replace(self.options, device=device, gpu_sizes=sizes, python=self.connection.python)
 
     def set_options(self, options: LoadOptions) -> None:
+        from ckptscope.model.model_spec import is_auto
+
         changes_keys = (options.model, options.select) != (self.options.model, self.options.select)
         # Trust decides whether a config's own code builds the model.
         changes_keys = changes_keys or (is_auto(options.model) and options.trust != self.options.trust)

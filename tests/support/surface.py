@@ -51,6 +51,7 @@ def api():
 
 
 def requests():
+    importlib.import_module("ckptscope.service.later_requests")
     for kind in Request.__subclasses__():
         yield f"request {kind.__name__}"
         yield from (f"request {kind.__name__}.{field.name}" for field in dataclasses.fields(kind))

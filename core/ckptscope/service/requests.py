@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import typing
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, Protocol, TypeVar
 
 from ckptscope.base.jobs import Job
 from ckptscope.findings.model import CheckOptions, Report
-from ckptscope.loading.diagnosis import Diagnosis
-from ckptscope.loading.results import Comparison, LoadOptions, Machine
-from ckptscope.loading.script import Script
-from ckptscope.model.contents.rows import Order, Page, RowEdit, RowPath, View
+from ckptscope.loading.results import LoadOptions, Machine
+from ckptscope.model.contents.rows import Order, Page, RowPath, View
 from ckptscope.model.contents.summary import Summary
-from ckptscope.model.contents.tiles import Overview
-from ckptscope.model.repairs import Repairs
-from ckptscope.saving.results import SaveResult
-from ckptscope.values.results import Diff, Scan, Slice, Statistics
+from ckptscope.values.results import Scan
+
+if TYPE_CHECKING:
+    from ckptscope.service.later_requests import Compare as Compare
+    from ckptscope.service.later_requests import CompareFiles as CompareFiles
+    from ckptscope.service.later_requests import Diagnose as Diagnose
+    from ckptscope.service.later_requests import Entry as Entry
+    from ckptscope.service.later_requests import Export as Export
+    from ckptscope.service.later_requests import ListFolder as ListFolder
+    from ckptscope.service.later_requests import Listing as Listing
+    from ckptscope.service.later_requests import MakeSample as MakeSample
+    from ckptscope.service.later_requests import Measure as Measure
+    from ckptscope.service.later_requests import Predict as Predict
+    from ckptscope.service.later_requests import ReadScript as ReadScript
+    from ckptscope.service.later_requests import ReadSlice as ReadSlice
+    from ckptscope.service.later_requests import Remap as Remap
+    from ckptscope.service.later_requests import RunScript as RunScript
+    from ckptscope.service.later_requests import ShowOverview as ShowOverview
+    from ckptscope.service.later_requests import TryRowEdits as TryRowEdits
 
 R = TypeVar("R", covariant=True)
 DiskState = Literal["unchanged", "changed", "deleted"]
@@ -55,20 +68,6 @@ class Opened:
     edits_keys: bool = False
     # The model that a config.json beside it describes, if there is one.
     described_model: str = ""
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    is_folder: bool
-    size: int
-
-
-@dataclass(frozen=True)
-class Listing:
-    path: str
-    parent: str
-    entries: tuple[Entry, ...]
 
 
 @dataclass(frozen=True)
@@ -123,29 +122,9 @@ class ListRows(Request[Page]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ShowOverview(Request[Overview]):
-    """Where the bytes under the row at `path` go; with no path, those of the whole file."""
-
-    handle: int
-    path: RowPath = ()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ListFolder(Request[Listing]):
-    path: str
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class ListDevices(Request[Machine]):
     python: str | None = None
     fresh: bool = False
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Diagnose(Request[Diagnosis]):
-    python: str | None = None
-    measure: bool = False
-    device: str | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,104 +134,9 @@ class ListStrategies(Request[tuple[StrategyInfo, ...]]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MakeSample(Request[str]):
-    pass
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Check(Request[Report]):
     handle: int
     options: CheckOptions
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Remap(Request[SaveResult]):
-    """With no `destination`, a preview."""
-
-    handle: int
-    destination: str | None
-    to: str | None
-    mapping: dict[str, str] | None = None
-    force: bool = False
-    verify: bool = False
-    device_map: dict[str, str] | None = None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Export(Request[SaveResult]):
-    """With no `destination`, a preview."""
-
-    handle: int
-    destination: str | None
-    repairs: Repairs
-    force: bool = False
-    as_safetensors: bool = False
-    row_edits: tuple[RowEdit, ...] = ()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TryRowEdits(Request[bool]):
-    """Fails as an export would if these edits cannot be made. Nothing is kept."""
-
-    handle: int
-    edits: tuple[RowEdit, ...]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Compare(Request[Comparison]):
-    """Emits a `Forecast`, and then each `RunUpdate`."""
-
-    handle: int
-    options: LoadOptions
-    skip_unfit: bool = False
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ReadScript(Request[Script]):
-    """A script's text. Nothing is run."""
-
-    path: str
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class RunScript(Request[Comparison]):
-    """Runs the user's code, with the file's `path` and the target's `device` unless there is no `handle`.
-
-    Emits a `Forecast` with no runs, and then each `RunUpdate`.
-    """
-
-    handle: int | None
-    script: Script
-    options: LoadOptions
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Predict(Request[Comparison]):
-    handle: int
-    options: LoadOptions
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Measure(Request[Statistics]):
-    """The statistics of the tensor at `path`, or with no path, in the row whose id is `row`."""
-
-    handle: int
-    row: int
-    path: RowPath = ()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ReadSlice(Request[Slice]):
-    """Values of the tensor at `path`, or with no path, in the row whose id is `row`.
-
-    To `search` is to read all of the slice, so that the heat map shows every NaN and infinity.
-    """
-
-    handle: int
-    row: int
-    expression: str = ""
-    path: RowPath = ()
-    search: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -263,7 +147,13 @@ class ScanValues(Request[Scan]):
     read: Literal["nothing", "if cheap", "everything"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class CompareFiles(Request[Diff]):
-    handle: int
-    other: str
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Making their classes, and their answers', would delay a window's start."""
+        if name[:1].isupper():
+            from ckptscope.service import later_requests
+
+            if hasattr(later_requests, name):
+                return getattr(later_requests, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,7 @@ def line(**fields: object) -> bytes:
 
 
 def read_request(data: object) -> Request[object]:
-    from ckptscope.service import diff_requests, run_requests  # noqa: F401  Requests are found as subclasses.
+    from ckptscope.service import diff_requests, later_requests, run_requests  # noqa: F401  Found as subclasses.
 
     try:
         request = codec.untagged(Request.__subclasses__(), data)
