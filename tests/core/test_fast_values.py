@@ -10,6 +10,7 @@ import ckptscope
 from ckptscope.base.threads import map_in_order
 from ckptscope.model.tensors import Tensor
 from ckptscope.values.casts import cast
+from support import files
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 TARGETS = ["float16", "bfloat16", "float32", "float64", "float8_e5m2", "float8_e4m3fn"]
