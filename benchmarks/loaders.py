@@ -89,7 +89,7 @@ def main(name: str, path: str, small: str) -> None:
     before, start = status("VmRSS"), time.perf_counter()
     loaded = LOADERS[name](path)
     result = {"seconds": time.perf_counter() - start, "peak": status("VmHWM") - before}
-    print(json.dumps({**result, "checksum": sum(zlib.crc32(tensor.numpy()) for tensor in loaded.values())}))
+    print(json.dumps({**result, "checksum": sum(zlib.crc32(t.detach().numpy()) for t in loaded.values())}))
 
 
 if __name__ == "__main__":
