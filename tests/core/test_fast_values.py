@@ -157,3 +157,9 @@ def test_bfloat16_is_read_without_waiting_for_ml_dtypes(tmp_path):
     path = files.save({"w": torch.tensor([-1.5, 3.0, float("nan")]).bfloat16()}, tmp_path / "f.pth")
     code = "import sys, ckptscope; s = ckptscope.open(sys.argv[1])['w'].statistics()"
     assert files.python(f"{code}; print(s.mean, s.nans, 'ml_dtypes' in sys.modules)", path) == "0.75 1 False\n"
+
+
+def test_a_diff_of_equal_files_does_no_arithmetic(tmp_path, monkeypatch):
+    first, second = (files.save({"w": torch.arange(5000.0)}, tmp_path / name) for name in "ab")
+    monkeypatch.setattr("ckptscope.values.tensor_diff.measure", None)
+    assert not ckptscope.diff(first, second).differs

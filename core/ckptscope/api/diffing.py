@@ -30,13 +30,13 @@ def _decoded(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpo
 
 
 def run_aligned_diff(
-    first: Checkpoint, second: Checkpoint, renames: Sequence[KeyEdit], job: Job
+    first: Checkpoint, second: Checkpoint, renames: Sequence[KeyEdit], job: Job, *, weigh_equal: bool = True
 ) -> tuple[Diff, Iterator[Entry]]:
-    """The diff after the renames, and an entry for each of its keys."""
+    """The diff after the renames, and an entry for each of its keys. Only a tree of them needs `weigh_equal`."""
     with parse_errors():
         first, second, of_weights = _decoded(first, second)
         first, second, of_renames = aligned(first, second, renames, job)
-    found, entries = diff_in_detail(first, second, job)
+    found, entries = diff_in_detail(first, second, job, weigh_equal=weigh_equal)
     return replace(found, notes=(*of_weights, *of_renames, *found.notes)), entries
 
 
@@ -66,4 +66,4 @@ def diff(
     """
     job, renames = new_job(progress, cancel), key_edits(rename)
     with opened(a, job, alone=alone) as first, opened(b, job, alone=alone) as second:
-        return run_aligned_diff(first, second, renames, job)[0]
+        return run_aligned_diff(first, second, renames, job, weigh_equal=False)[0]
