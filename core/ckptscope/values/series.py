@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptscope.base.errors import Cancelled, CkptscopeError, OutOfResource
+from ckptscope.base.threads import map_in_order
 from ckptscope.model.tensors import Tensor
 from ckptscope.values.gaps import distances, scaled_norm
 from ckptscope.values.overlap import TooRepetitive, fold, numbers_in_use, weighed
-from ckptscope.values.reading import Array, Reader, as_numbers, as_real, viewable
+from ckptscope.values.reading import Array, Box, Reader, as_numbers, as_real, viewable
 
 # Two blocks and their difference stay in the processor's cache.
 _BLOCK_ELEMENTS = 1 << 17
@@ -33,6 +34,15 @@ class Tally:
     infinities: int = 0
     has_finite: bool = False
     has_positive_inf: bool = False
+
+    def add(self, part: Tally) -> None:
+        self.norm = math.hypot(self.norm, part.norm)
+        if self.distance is not None:
+            self.distance = None if part.distance is None else math.hypot(self.distance, part.distance)
+        self.nans += part.nans
+        self.infinities += part.infinities
+        self.has_finite |= part.has_finite
+        self.has_positive_inf |= part.has_positive_inf
 
     @property
     def is_mask(self) -> bool:
@@ -79,28 +89,41 @@ def _measure_alike(
     readers = dict(enumerate(map(Reader, folded.tensors)))
     tallies = [Tally(distance=None if before is None else 0.0) for before in earlier]
     last_use = {before: at for at, before in enumerate(earlier)}
-    for box, all_weights in folded.blocks(_BLOCK_ELEMENTS):
+
+    @np.errstate(all="ignore")
+    def measure_block(block: tuple[Box, Array | None]) -> tuple[dict[int, Tally], int]:
+        """A tally for each tensor that could be read there, and the bytes read."""
+        box, all_weights = block
         held: dict[int | None, Array] = {}
-        for at, reader in list(readers.items()):
-            tally, before = tallies[at], earlier[at]
+        parts, nbytes = dict[int, Tally](), 0
+        for at, reader in readers.copy().items():
             try:
                 raw = reader.read(box)
             except OutOfResource:
                 raise
             except CkptscopeError:
-                del readers[at]
                 continue
             numbers, weights = numbers_in_use(as_numbers(raw, reader.tensor), all_weights)
-            _add_block(tally, numbers, weights)
-            if before in held and tally.distance is not None:
-                tally.distance = math.hypot(tally.distance, _distance(held[before], numbers, weights))
+            parts[at], before = Tally(), earlier[at]
+            _add_block(parts[at], numbers, weights)
+            if before in held:
+                parts[at].distance = _distance(held[before], numbers, weights)
                 if last_use[before] == at:
                     del held[before]
-            else:
-                tally.distance = None
             if at in last_use:
                 held[at] = numbers
-            advance(raw.nbytes)
+            nbytes += raw.nbytes
+        return parts, nbytes
+
+    blocks = folded.blocks(_BLOCK_ELEMENTS)
+    is_shared = tensors[0].numel > _BLOCK_ELEMENTS and all(reader.is_shareable for reader in readers.values())
+    for parts, nbytes in map_in_order(measure_block, blocks) if is_shared else map(measure_block, blocks):
+        for at in list(readers):
+            if at in parts:
+                tallies[at].add(parts[at])
+            else:
+                del readers[at]
+        advance(nbytes)
     for tally in tallies:
         tally.nans *= folded.repeats
         tally.infinities *= folded.repeats
