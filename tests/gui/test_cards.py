@@ -148,6 +148,7 @@ def test_every_flag_that_the_core_advises_has_a_control():
         "A device map already spreads",
         "The GPUs' sizes are for a plan",
         " To export: ",
+        " --dequantize",
         # It takes only a .py as a script.
         "is a notebook",
         "`: write `ckptscope trace",
