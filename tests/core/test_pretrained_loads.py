@@ -142,7 +142,8 @@ def test_it_follows_a_plan_over_two_gpus_and_the_host(cuda, tmp_path):
     assert result.recommended == "from-pretrained", result.verdict
     for gpu in result.gpus:
         assert run.devices[gpu].peak_bytes == pytest.approx(predicted.devices[gpu].peak_bytes, abs=2 * MIB)
-        assert run.devices[gpu].peak_reserved_bytes == predicted.devices[gpu].peak_reserved_bytes
+        # accelerate may move small buffers to either GPU, as a set's order decides, and they take a 2 MiB segment.
+        assert run.devices[gpu].peak_reserved_bytes - predicted.devices[gpu].peak_reserved_bytes in (0, 2 * MIB)
         sent = predicted.devices[gpu].host_to_device_bytes
         assert run.devices[gpu].host_to_device_bytes == pytest.approx(sent, rel=0.01)
 
