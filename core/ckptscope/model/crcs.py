@@ -56,13 +56,6 @@ def failed_records(checkpoint: Checkpoint, job: Job) -> list[str]:
     return [name for name, (crc, open_source) in summed if _Sum().fails(crc, open_source, job)]
 
 
-def _is_local(storage: Storage) -> bool:
-    try:
-        return storage.open().descriptor() is not None
-    except Unreadable:
-        return False
-
-
 def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Piece], list[str]]:
     """The storages and chunks that fail, and the names of other records that do."""
     from ckptscope.base.threads import map_in_order  # A plain remap would wait for it.
@@ -72,7 +65,7 @@ def failed_crcs(checkpoint: Checkpoint, job: Job) -> tuple[set[Piece], list[str]
     job.begin("Checking CRCs", sum(storage.nbytes for storage in storages) + sum(tensor.nbytes for tensor in chunked))
     pieces: list[Piece] = [*storages, *(chunk for tensor in chunked for chunk in tensor.chunks)]
     # A thread reports no progress, so it gets no storage that takes long.
-    shared = [each for each in storages if each.nbytes in _SIZES_FOR_A_THREAD and _is_local(each)]
+    shared = [each for each in storages if each.nbytes in _SIZES_FOR_A_THREAD and each.is_local()]
     verdicts = map_in_order(lambda storage: _Sum().piece_fails(storage, Job(token=job.token)), shared)
     failed = set[Piece]()
     for storage, fails in zip(shared, verdicts, strict=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from ckptscope.base import limits
-from ckptscope.base.errors import cut_short, damaged
+from ckptscope.base.errors import CkptscopeError, cut_short, damaged
 from ckptscope.model.dtypes import ITEM_BYTES, UnknownDtype, bytes_of
 from ckptscope.model.layouts import Box, Chunked, Composite, Layout, Quantized, Sparse, Strided
 from ckptscope.storage.sources import ByteSource, Window
@@ -72,6 +72,13 @@ class Storage:
         if self.holder is None:
             raise cut_short(f"storage {self.key!r} is missing")
         return self.holder.open(self)
+
+    def is_local(self) -> bool:
+        """Whether threads may read it in any order, which a compressed or remote record does not allow."""
+        try:
+            return self.open().descriptor() is not None
+        except CkptscopeError:
+            return False
 
     def as_tensor(self) -> Tensor:
         tensor = Tensor(self.dtype, (self.nbytes // ITEM_BYTES[self.dtype],), (1,), 0, self)

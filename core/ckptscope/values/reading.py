@@ -223,14 +223,6 @@ class Reader:
         self.tensor = tensor
         self._layout, self._arrays = tensor.layout, StoredArrays()
 
-    @property
-    def is_shareable(self) -> bool:
-        """Whether threads may read it in any order, which a compressed or remote record does not allow."""
-        try:
-            return bool(self.tensor.storage and self.tensor.storage.open().descriptor())
-        except CkptscopeError:
-            return False
-
     def blocks(self) -> Iterator[Array]:
         return (self.read(box) for box in boxes(self.tensor.shape))
 

@@ -116,7 +116,7 @@ def _measure_alike(
         return parts, nbytes
 
     blocks = folded.blocks(_BLOCK_ELEMENTS)
-    is_shared = tensors[0].numel > _BLOCK_ELEMENTS and all(reader.is_shareable for reader in readers.values())
+    is_shared = tensors[0].numel > _BLOCK_ELEMENTS and all(t.storage and t.storage.is_local() for t in folded.tensors)
     for parts, nbytes in map_in_order(measure_block, blocks) if is_shared else map(measure_block, blocks):
         for at in list(readers):
             if at in parts:
