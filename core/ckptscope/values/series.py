@@ -59,18 +59,18 @@ def _quick_norm(numbers: Array) -> float | None:
     return None if squares or numbers.any() else 0.0
 
 
-def _add_block(tally: Tally, numbers: Array, weights: Array | None) -> None:
+def _tally_of(numbers: Array, weights: Array | None) -> Tally:
     norm = _quick_norm(numbers) if weights is None else None
-    if norm is None:
-        finite, is_nan = np.isfinite(numbers), np.isnan(numbers)
-        tally.nans += weighed(is_nan, weights)
-        tally.infinities += weighed(~finite & ~is_nan, weights)
-        tally.has_positive_inf |= bool((numbers.real == math.inf).any())
-        tally.has_finite |= bool(finite.any())
-        norm = scaled_norm(np.abs(as_real(numbers[finite])), None if weights is None else weights[finite])
-    else:
-        tally.has_finite = True
-    tally.norm = math.hypot(tally.norm, norm)
+    if norm is not None:
+        return Tally(norm, has_finite=True)
+    finite, is_nan = np.isfinite(numbers), np.isnan(numbers)
+    return Tally(
+        norm=scaled_norm(np.abs(as_real(numbers[finite])), None if weights is None else weights[finite]),
+        nans=weighed(is_nan, weights),
+        infinities=weighed(~finite & ~is_nan, weights),
+        has_finite=bool(finite.any()),
+        has_positive_inf=bool((numbers.real == math.inf).any()),
+    )
 
 
 def _distance(before: Array, after: Array, weights: Array | None) -> float:
@@ -104,8 +104,7 @@ def _measure_alike(
             except CkptscopeError:
                 continue
             numbers, weights = numbers_in_use(as_numbers(raw, reader.tensor), all_weights)
-            parts[at], before = Tally(), earlier[at]
-            _add_block(parts[at], numbers, weights)
+            parts[at], before = _tally_of(numbers, weights), earlier[at]
             if before in held:
                 parts[at].distance = _distance(held[before], numbers, weights)
                 if last_use[before] == at:
