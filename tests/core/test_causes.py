@@ -17,7 +17,6 @@ from torch import nn
 
 import ckptscope
 from support import files, harness
-from support.systems import UNDER_WINE, torch_raises
 
 
 def findings(path, **options):
@@ -115,9 +114,8 @@ AS_TEXT = {
 def test_a_text_mode_transfer_is_named(tmp_path, container, change):
     suffix, to_bytes, load = CONTAINERS[container]
     path = files.write(tmp_path / f"f{suffix}", AS_TEXT[change](to_bytes(noise(1000))))
-    if not UNDER_WINE:  # There, torch crashes where it would raise.
-        with pytest.raises((RuntimeError, pickle.UnpicklingError, SafetensorError, ValueError, LookupError, OSError)):
-            load(path)
+    with pytest.raises((RuntimeError, pickle.UnpicklingError, SafetensorError, ValueError, LookupError, OSError)):
+        load(path)
     (found,) = findings(path)
     assert found.code == "corrupt"
     assert "text mode" in found.message
@@ -247,7 +245,6 @@ def test_each_ranks_safetensors_file_is_a_part(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@torch_raises
 def test_a_half_model_is_noted_and_its_weights_are_not(tmp_path, dtype):
     model = nn.Sequential(nn.Linear(4, 2)).to(dtype)
     with pytest.raises(RuntimeError, match="dtype"):
@@ -271,7 +268,6 @@ def test_another_device_than_the_one_asked_about(tmp_path):
     assert not findings(files.save(noise(), tmp_path / "spread", lambda _: next(tags)), on="cuda:1")
 
 
-@torch_raises
 def test_a_script_names_its_loader(tmp_path):
     path = tmp_path / "f.pt"
     torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(path)
@@ -373,7 +369,6 @@ FOR_A_MODEL = {
 
 @pytest.mark.parametrize("model", [None, files.net], ids=["alone", "with the model"])
 @pytest.mark.parametrize("name", FOR_A_MODEL)
-@torch_raises
 def test_the_verdict_and_the_fix_hold_against_torch(tmp_path, name, model):
     errors, make = FOR_A_MODEL[name]
     report = harness.hold(make(tmp_path / "f.pth"), model, values=files.weights())

@@ -23,7 +23,6 @@ import ckptscope
 from ckptscope.base.errors import DeviceMissing, UsageError
 from ckptscope.torch_io.transfer import Transfer
 from support import files, servers, trees
-from support.systems import torch_raises
 
 
 class Counting(io.BytesIO):
@@ -133,7 +132,7 @@ def test_map_location_moves_everything_and_device_spares_rng_and_steps(tmp_path,
         ({"device": "cpu", "map_location": "cpu"}, "only one"),
         ({"weights_only": False}, "never does"),
         ({"pickle_module": pickle}, "never does"),
-        pytest.param({"map_location": "gpu"}, "not a device", marks=torch_raises),
+        ({"map_location": "gpu"}, "not a device"),
         ({"map_location": lambda storage, tag: "cpu"}, "return a storage"),
         ({"map_location": "cpu", "into": files.net()}, "where it is"),
         ({"encoding": "morse"}, "not an encoding"),

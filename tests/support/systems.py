@@ -30,7 +30,6 @@ def not_on_windows(reason):
 
 needs_windows = pytest.mark.skipif(not ON_WINDOWS, reason="asks Windows itself")
 needs_memory_figures = pytest.mark.skipif(UNDER_WINE, reason="Wine gives no true figures of memory or reads")
-torch_raises = pytest.mark.skipif(UNDER_WINE, reason="an exception in torch's C++ corrupts Wine's heap")
 needs_a_shell = not_on_windows("the stand-in program is a shell script")
 needs_limits = not_on_windows("Windows has no setrlimit")
 needs_links = pytest.mark.skipif(not _can_link(), reason="this account cannot make symbolic links")
