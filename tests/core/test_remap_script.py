@@ -6,14 +6,13 @@ import torch
 
 import ckptscope
 from ckptscope.model.contents.places import named_devices
-from support import files, native, systems
+from support import files, native
 
 
 def test_a_traced_model_runs_forward_afterwards(tmp_path, remap, no_gpu):
     source, model = files.traced_on_gpu(tmp_path / "f")
-    if not systems.ON_WINDOWS:  # Under Wine, torch crashes where it would raise.
-        with pytest.raises((RuntimeError, NotImplementedError)):
-            torch.jit.load(source, map_location="cpu")(torch.ones(4))
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        torch.jit.load(source, map_location="cpu")(torch.ones(4))
     assert torch.equal(torch.jit.load(remap(source, "cpu"))(torch.ones(4)), model(torch.ones(4)))
 
 
