@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -63,3 +65,27 @@ def test_after_a_cancel_the_finished_copies_stay_and_are_reported(tmp_path):
     copies = remap(folder, ["step_50.pt", "step_100.pt", "step_200.pt"], tmp_path / "out", job)
     assert [copy.error and copy.error.code for copy in copies] == [None, "cancelled", "cancelled"]
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["step_50.pt"]
+
+
+@needs_links
+def test_nor_does_a_copy_to_another_spelling_of_the_runs_folder(tmp_path, monkeypatch):
+    """As on macOS, where RUN opens run, or in a container that mounts a folder twice. `realpath` sees neither."""
+    originals = [runs.save(tmp_path / "run", name, runs.weights_at(1), "cuda:0") for name in ("1.pt", "old/1.pt")]
+    before = [path.read_bytes() for path in originals]
+    (spelling := tmp_path / "spelling").symlink_to(tmp_path / "run")
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: os.path.abspath(path))
+    with pytest.raises(ckptscope.UsageError, match="own checkpoints"):
+        remap(tmp_path / "run", ["1.pt"], spelling, force=True)
+    [copy] = remap(tmp_path / "run", ["1.pt"], spelling / "old", force=True)
+    assert [path.read_bytes() for path in originals] == before
+    assert "would replace" in copy.error.message
+
+
+def test_a_hard_link_in_another_folder_may_be_replaced(tmp_path):
+    original = runs.save(tmp_path / "run", "1.pt", runs.weights_at(1), "cuda:0")
+    before = original.read_bytes()
+    (tmp_path / "out").mkdir()
+    os.link(original, tmp_path / "out" / "1.pt")
+    [copy] = remap(tmp_path / "run", ["1.pt"], tmp_path / "out", force=True)
+    assert copy.error is None
+    assert original.read_bytes() == before

@@ -39,7 +39,7 @@ class Copier:
     def __init__(self, folder: str, target: str, originals: Sequence[str], job: Job, *, force: bool) -> None:
         self._folder, self._target = folder, local_destination(target, is_folder=True)
         self._originals, self._job, self._force = originals, job, force
-        if os.path.realpath(self._target) == os.path.realpath(folder):
+        if sources.is_same_place(self._target, folder):
             raise UsageError("The copies would replace the run's own checkpoints; choose another folder.")
 
     def remap(self, names: Sequence[str], to: str) -> tuple[Copy, ...]:

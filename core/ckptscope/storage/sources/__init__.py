@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 from ckptscope.base.errors import raise_if_exhausted
 from ckptscope.storage.sources.base import ByteSource, MemorySource, Window
-from ckptscope.storage.sources.local import FileSource, lies_in
+from ckptscope.storage.sources.local import FileSource
+from ckptscope.storage.sources.places import is_same_place, lies_in
 
-__all__ = ["ByteSource", "FileSource", "MemorySource", "Window", "lies_in"]
+__all__ = ["ByteSource", "FileSource", "MemorySource", "Window", "is_same_place", "lies_in"]
 
 _URL = re.compile(r"(?:\w+::)*[a-zA-Z][\w+.-]+://")
 

@@ -10,12 +10,7 @@ from ckptscope.base import system
 from ckptscope.base.errors import CkptscopeError, Unreadable, changed, raise_if_exhausted, reason
 from ckptscope.storage.sources.base import ByteSource
 from ckptscope.storage.sources.descriptors import Handle, Version, open_descriptor
-
-
-def lies_in(path: str, place: str) -> bool:
-    """Whether `place` is that file, or a folder above it."""
-    inner, outer = (os.path.join(os.path.normcase(os.path.realpath(each)), "") for each in (path, place))
-    return inner.startswith(outer)
+from ckptscope.storage.sources.places import lies_in
 
 
 def _open(path: str) -> int:
