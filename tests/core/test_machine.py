@@ -11,7 +11,7 @@ import ckptscope
 from ckptscope.loading import machine, machine_problems
 from ckptscope.loading.memory.driver import Driver, Gpu, read_driver
 from ckptscope.torch_io import accelerators, transfer
-from ckptscope.worker.device_list import runs_on
+from ckptscope.worker.device_list import list_devices, runs_on
 from ckptscope.worker.messages import DeviceList, FoundDevice
 from support import files
 from support.systems import needs_memory_figures
@@ -145,6 +145,27 @@ def test_the_doctor_reports_a_bad_interpreter(tmp_path):
     text = files.run("doctor", "--measure", "--python", tmp_path / "absent").stdout
     assert "torch: not available" in text
     assert "[no-torch] Cannot start" in text
+
+
+@pytest.fixture
+def cpu_build_of_2_6(monkeypatch):
+    def refuse():
+        raise RuntimeError("Cannot access accelerator device when none is available.")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", refuse)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", None)
+
+
+def test_a_cpu_build_of_torch_2_6_is_named(cpu_build_of_2_6):
+    (problem,) = machine_problems.find_problems(list_devices(), DRIVER)
+    assert problem.code == "cpu-only-torch"
+
+
+def test_with_torch_2_6_a_numbered_gpu_is_called_missing(cpu_build_of_2_6, tmp_path):
+    with pytest.raises(ckptscope.DeviceMissing, match="no cuda:0"):
+        ckptscope.load(files.save(files.weights(), tmp_path / "f"), device_map={"": 0})
 
 
 def test_nothing_is_pinned_for_mps(monkeypatch):

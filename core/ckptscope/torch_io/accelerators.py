@@ -19,10 +19,18 @@ class Mark(Protocol):
     def synchronize(self) -> None: ...
 
 
+def built_kind() -> str:
+    """The kind of accelerator that this torch is for, such as `cuda`. Empty for none."""
+    try:
+        return getattr(torch.accelerator.current_accelerator(), "type", "")
+    except RuntimeError:  # From torch 2.6, where later ones give None.
+        return ""
+
+
 def available() -> list[str]:
     if not torch.accelerator.is_available():
         return []
-    kind = getattr(torch.accelerator.current_accelerator(), "type", "")
+    kind = built_kind()
     return [canonical(f"{kind}:{index}") for index in range(torch.accelerator.device_count())]
 
 

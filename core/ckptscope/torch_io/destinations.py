@@ -15,7 +15,7 @@ from ckptscope.model.device_maps import BadDeviceMap, in_checkpoint, parse_devic
 from ckptscope.model.devices import canonical, is_accelerator, kind_of
 from ckptscope.model.placement import Placement
 from ckptscope.model.tensors import Storage
-from ckptscope.torch_io.accelerators import available
+from ckptscope.torch_io.accelerators import available, built_kind
 
 Device = str | torch.device
 Mover = Callable[[torch.UntypedStorage, str], torch.UntypedStorage | None]
@@ -38,8 +38,7 @@ def device_name(device: Device) -> str:
 
 def _device_in_map(given: int | str) -> str:
     if isinstance(given, int):
-        kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
-        given = f"{kind}:{given}"
+        given = f"{built_kind() or 'cuda'}:{given}"
     if (name := device_name(given)) == "meta":
         raise BadDeviceMap("meta holds no data, so a device map cannot name it; use 'cpu', or map_location='meta'.")
     return name

@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from ckptscope.torch_io.accelerators import Accelerator, available
+from ckptscope.torch_io.accelerators import Accelerator, available, built_kind
 from ckptscope.worker.messages import DeviceList, FoundDevice
 
 
@@ -21,7 +21,7 @@ def _build() -> tuple[str, str]:
         return "rocm", torch.version.hip
     if torch.version.cuda:
         return "cuda", torch.version.cuda
-    return getattr(torch.accelerator.current_accelerator(), "type", ""), ""
+    return built_kind(), ""
 
 
 def runs_on(architectures: list[str], major: int, minor: int) -> bool:
