@@ -11,6 +11,7 @@ import ckptscope
 from ckptscope.base import system
 from ckptscope.loading.results import Run, StepResult
 from ckptscope.loading.script import Script, TraceFinding
+from ckptscope_gui.dialogs.script import ScriptDialog
 from ckptscope_gui.memory.script_columns import grouped_steps
 from ckptscope_gui.memory.wording import as_on_a_terminal
 from support import files
@@ -170,6 +171,14 @@ def test_code_is_kept_when_its_target_is_missing(user, tmp_path):
     user.settle()
     assert "cuda:63" in user.window.desk.message.text.text()
     assert (user.space.memory.selected.origin, user.space.memory.selected.script.source) == ("unrun", "x = 1")
+
+
+def test_on_windows_the_arguments_survive_a_second_look(qtbot, monkeypatch):
+    arguments = ("--from", "C:\\O'Neil\\my runs\\", "it's", "'", '{"a": 1}', "")
+    monkeypatch.setattr(system, "WINDOWS", True)
+    qtbot.addWidget(dialog := ScriptDialog(None, "Edit", Script("mine", "pass", arguments=arguments), ""))
+    dialog.commit()
+    assert dialog.script.arguments == arguments
 
 
 def test_a_file_that_is_not_python_text_is_refused(user, tmp_path):

@@ -49,6 +49,17 @@ def ckptscope_command(arguments: Sequence[str]) -> str:
     return f"ckptscope {_windows_line(arguments) if system.WINDOWS else shlex.join(arguments)}"
 
 
+def _typed_on_windows(word: str) -> str:
+    if '"' in word:
+        return f"'{word}'"
+    return word if re.fullmatch(r"[^\s']\S*", word) else f'"{word}"'
+
+
+def join_command(words: Sequence[str]) -> str:
+    """The text for a field, from words that `split_command` gave. It splits into them again."""
+    return " ".join(map(_typed_on_windows, words)) if system.WINDOWS else shlex.join(words)
+
+
 def split_command(text: str) -> list[str]:
     """The words of a command that the user typed. Raises ValueError for an open quote."""
     if os.path.isabs(text.strip()) and os.path.isfile(text.strip()):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import replace
 
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QCheckBox, QLineEdit, QWidget
 
 from ckptscope.base.errors import UsageError
-from ckptscope.base.shell import split_command
+from ckptscope.base.shell import join_command, split_command
 from ckptscope.loading.script import Script
 from ckptscope_gui.code_editor import CodeEditor
 from ckptscope_gui.dialogs.base import FormDialog, confirm
@@ -30,7 +29,7 @@ class ScriptDialog(FormDialog):
         lines = min(_LINES, self.screen().availableGeometry().height() // (3 * self.fontMetrics().height()))
         self.editor.setMinimumHeight(lines * self.editor.fontMetrics().height())
         self.name = QLineEdit(script.name)
-        self.arguments = QLineEdit(shlex.join(script.arguments), placeholderText="As after python script.py")
+        self.arguments = QLineEdit(join_command(script.arguments), placeholderText="As after python script.py")
         self.to_the_end = QCheckBox("Run to the end, instead of stopping at the first forward pass")
         self.to_the_end.setChecked(script.to_the_end)
         self.body.insertWidget(0, Text(lead))
