@@ -176,6 +176,14 @@ def test_nothing_is_pinned_for_mps(monkeypatch):
     assert asked == [{"dtype": torch.uint8, "device": "cpu"}]
 
 
+def test_mps_is_waited_for_by_its_own_call(monkeypatch):
+    waits = []
+    monkeypatch.setattr(accelerators, "available", lambda: ["mps"])
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("mps"))
+    accelerators.Accelerator("mps").synchronize()
+    assert waits == ["mps"]
+
+
 @pytest.mark.parametrize("tensor", [torch.empty(4, device="meta"), torch.zeros(1).expand(4)])
 def test_only_whole_host_memory_is_read_into(tensor):
     with pytest.raises(ckptscope.CkptscopeError):

@@ -66,6 +66,10 @@ class Accelerator:
         self._ask("reset_peak_memory_stats")
 
     def synchronize(self) -> None:
+        if kind_of(self.name) == "mps":
+            # In torch 2.6, the general call does not wait for MPS (pytorch#143171).
+            self._module.synchronize()
+            return
         with self.current():
             torch.accelerator.synchronize(self.device)
 
