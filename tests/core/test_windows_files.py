@@ -1,5 +1,6 @@
 """An open checkpoint is in nobody's way, though Windows renames nothing over an open file."""
 
+import json
 import os
 import stat
 import threading
@@ -11,6 +12,8 @@ import torch
 import ckptscope
 from ckptscope.base import system
 from ckptscope.base.jobs import Job
+from ckptscope.model import pretrained
+from ckptscope.runs import scalars
 from ckptscope.saving import renames
 from ckptscope.service import requests
 from ckptscope.service.local import LocalService
@@ -93,6 +96,19 @@ def test_nor_in_the_middle_of_a_read(last, trainer):
     with source.held():
         TRAINERS[trainer](last)
     assert not last.exists() or last.read_bytes() != before
+
+
+@pytest.mark.parametrize("read", [scalars.of_trainer_state, pretrained._read_config])
+def test_nor_while_the_json_beside_a_checkpoint_is_parsed(tmp_path, monkeypatch, read):
+    path, parse = files.write(tmp_path / "state.json", b'{"global_step": 3}'), json.loads
+
+    def parse_while_saving(text, **options):
+        os.replace(files.write(tmp_path / "partial", b"{}"), path)
+        return parse(text, **options)
+
+    monkeypatch.setattr(json, "loads", parse_while_saving)
+    assert read(str(path))["global_step"] == 3
+    assert path.read_bytes() == b"{}"
 
 
 @pytest.mark.parametrize("make", [troubles.unpacked, lambda folder: files.sharded(folder, files.weights())])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ckptscope.base import limits
 from ckptscope.base.errors import CkptscopeError, reason
+from ckptscope.storage.sources.descriptors import read_start
 
 if TYPE_CHECKING:
     from ckptscope.model.checkpoint import Checkpoint
@@ -118,8 +119,7 @@ def folder_of(checkpoint: Checkpoint) -> str:
 
 def _read_config(path: str) -> dict[str, object]:
     try:
-        with open(path, "rb") as file:
-            config = json.loads(file.read(limits.METADATA_BYTES))
+        config = json.loads(read_start(path, limits.METADATA_BYTES))
     except OSError as error:
         raise CkptscopeError(f"Cannot read {path} ({reason(error)}); check its permissions.", "bad-config") from None
     except (ValueError, RecursionError) as error:

@@ -24,7 +24,7 @@ from ckptscope.runs.candidates import Candidate, stamp_of
 from ckptscope.runs.records import Kind, Record, RowFacts
 from ckptscope.runs.rows import holds_weights, is_named_for_inf, rows_of
 from ckptscope.storage.sources import lies_in
-from ckptscope.storage.sources.descriptors import closed_with
+from ckptscope.storage.sources.descriptors import closed_with, read_start
 
 
 def open_until(closer: contextlib.ExitStack, path: str, job: Job) -> Checkpoint:
@@ -40,8 +40,7 @@ def _is_worth_opening(candidate: Candidate) -> bool:
     if any(f".{part}" in SUFFIXES and part != "tar" for part in os.path.basename(candidate.path).lower().split(".")):
         return True
     try:
-        with open(candidate.path, "rb") as file:
-            head = file.read(1024)
+        head = read_start(candidate.path, 1024)
     except OSError as error:
         raise_if_exhausted(error)
         return False

@@ -17,6 +17,7 @@ from ckptscope.model.contents.roles import is_optimizer, members_of
 from ckptscope.model.dtypes import UnknownDtype
 from ckptscope.model.tensors import Tensor
 from ckptscope.runs.results import Number
+from ckptscope.storage.sources.descriptors import read_start
 
 _MOST = 40
 _DEEPEST = 2
@@ -112,8 +113,7 @@ def _read_json(path: str) -> object:
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > limits.METADATA_BYTES:
             return None
-        with open(path, "rb") as file:
-            return json.load(file)
+        return json.loads(read_start(path, limits.METADATA_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         if not isinstance(error, RecursionError):
             raise_if_exhausted(error)

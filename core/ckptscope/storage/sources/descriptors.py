@@ -102,6 +102,12 @@ def open_descriptor(path: str) -> int:
     return system.open_for_reading(path)
 
 
+def read_start(path: str, most: int) -> bytes:
+    """Up to `most` bytes of a file. Unlike `open`, this lets a trainer on Windows delete or rename it meanwhile."""
+    with open(path, "rb", opener=lambda name, _flags: open_descriptor(name)) as file:
+        return file.read(min(most, os.fstat(file.fileno()).st_size))
+
+
 def temporary_file() -> IO[bytes]:
     """An unnamed file, which the caller closes."""
     import tempfile
