@@ -16,6 +16,7 @@ from ckptscope.base.shell import ckptscope_command, split_command
 from ckptscope.cli._group import cli
 from ckptscope.loading.interpreters import environment_for, interpreter
 from ckptscope.loading.worker_process import Worker, ask_worker
+from ckptscope.model.contents.saved_state import SavedState
 from ckptscope.model.model_spec import parse_spec
 from ckptscope.storage import sources
 from ckptscope.worker.messages import InspectModel, ListDevices
@@ -196,7 +197,7 @@ pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(child.pid))
 Net = torch.nn.ReLU
 """
     spec = parse_spec(f"{files.write(tmp_path / 'net.py', code.encode())}:Net")
-    ask_worker(sys.prefix, InspectModel(spec, ()), ckptscope.Job())
+    ask_worker(sys.prefix, InspectModel(spec, (SavedState("", {}),)), ckptscope.Job())
     pid = int((tmp_path / "pid").read_text())
     _, alive = psutil.wait_procs([each for each in psutil.process_iter() if each.pid == pid], timeout=60)
     assert not alive
