@@ -12,7 +12,7 @@ import torch
 import ckptscope
 from ckptscope.errors import CkptscopeError
 from ckptscope.model.contents.tree import Tree
-from support import files, rank_files, runs
+from support import files, rank_files, runs, troubles
 from support.systems import needs_links, not_on_windows
 from support.training_folders import contents, trainer_folder
 
@@ -168,12 +168,8 @@ def test_a_cut_optimizer_is_found_and_stops_a_remap_but_not_an_export(folder, tm
 
 
 def test_a_companion_that_would_run_code_is_found(tmp_path):
-    class Runs:
-        def __reduce__(self):
-            return os.system, (f"touch {tmp_path / 'ran'}",)
-
     folder = trainer_folder(tmp_path / "checkpoint-1", "cpu")
-    torch.save(Runs(), folder / "training_args.bin")
+    torch.save(troubles.Runs(str(tmp_path / "ran")), folder / "training_args.bin")
     assert ("dangerous-call", "error") in codes(folder)
     assert not (tmp_path / "ran").exists()
 

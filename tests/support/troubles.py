@@ -19,7 +19,8 @@ class Runs:
         self.marker = marker
 
     def __reduce__(self):
-        return os.system, (f"touch {self.marker}",)
+        # cmd.exe has no touch, so a test that nothing ran could never fail there.
+        return os.system, (f'echo ran > "{self.marker}"',)
 
 
 def truncated(path):
