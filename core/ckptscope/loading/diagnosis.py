@@ -98,7 +98,7 @@ def report_lines(diagnosis: Diagnosis) -> list[str]:
         f"System: {diagnosis.system}",
         f"Python: {python or 'not chosen'}",
         f"torch: {diagnosis.torch} ({diagnosis.build})" if diagnosis.torch else "torch: not available",
-        f"Driver: {diagnosis.driver or 'unknown; NVML, which reports an NVIDIA driver, did not answer'}",
+        f"Driver: {diagnosis.driver or 'unknown (no NVIDIA driver answered)'}",
         *map(_device_line, diagnosis.devices),
     ]
     lines = [*(f"- {fact}" for fact in facts), "", "Problems:" if diagnosis.problems else "No problems were found."]
