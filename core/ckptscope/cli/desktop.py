@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import click
 
-from ckptscope.cli._desktop_entry import set_installed
 from ckptscope.cli._options import json_option
 from ckptscope.cli._shared import print_json, say
 
@@ -12,6 +11,9 @@ from ckptscope.cli._shared import print_json, say
 @json_option
 def command(action: str, as_json: bool) -> None:
     """Install or remove the menu entry, icon and file types, for this user."""
+    # `--help` imports every command, and a bare checkout has only the core on its path, not the icons.
+    from ckptscope.cli._desktop_entry import set_installed
+
     files = set_installed(action == "install")
     if as_json:
         print_json({"action": action, "files": files})
