@@ -121,7 +121,7 @@ def frozen_in_zero(state, folder):
 def distributed(state, folder):
     from torch.distributed import checkpoint
 
-    checkpoint.save(state, checkpoint_id=folder, no_dist=True)
+    checkpoint.save(state, checkpoint_id=folder)
     return folder
 
 

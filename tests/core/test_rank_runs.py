@@ -46,6 +46,8 @@ def zero(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dtensor(tmp_path_factory):
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch cannot write uneven shards over two meshes, or safetensors slices")
     return launched("dtensor", tmp_path_factory)
 
 
