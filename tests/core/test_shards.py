@@ -92,7 +92,7 @@ def test_a_bad_index_is_a_finding_that_names_the_shard(tmp_path):
 @pytest.fixture(scope="module")
 def distributed(tmp_path_factory):
     if systems.ON_WINDOWS:
-        pytest.skip("the two ranks that write it need torchrun, which crashes under Wine")
+        pytest.skip("the two ranks that write it meet on Linux's loopback")
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "ranks.py").write_text(textwrap.dedent(RANKS))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
