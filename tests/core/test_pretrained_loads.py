@@ -7,6 +7,7 @@ import ckptscope
 from ckptscope.errors import CkptscopeError
 from support import files
 from support.hf_folders import add_own_code, edit_config, inspect_in_process, save_model
+from support.systems import ON_WINDOWS
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -54,12 +55,15 @@ def test_it_is_measured_and_takes_part_in_the_verdict(tmp_path):
     run = by_name(result)["from-pretrained"]
     assert run.status == "done", run.message
     assert run.fingerprint == by_name(result)["cpu-then-move"].fingerprint != ""
+    assert not (tmp_path / "ran").exists()
+    assert result.recommended_plain == "cpu-then-move"
+    if ON_WINDOWS:  # There, transformers reads the file instead of mapping it.
+        assert not run.file_backed
+        return
     assert run.peak_host_bytes < result.weights_bytes / 2
     assert run.file_backed
     assert result.recommended == "from-pretrained"
-    assert result.recommended_plain == "cpu-then-move"
     assert "from-pretrained is leaner, but needs transformers" in result.verdict
-    assert not (tmp_path / "ran").exists()
 
 
 def test_a_run_names_the_weights_that_were_made_up(tmp_path):
