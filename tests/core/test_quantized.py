@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -13,7 +11,7 @@ import torch
 
 import ckptscope
 from ckptscope.base import codec
-from support import quantized, rank_files
+from support import files, quantized, rank_files
 from support.quantized import LAYERS
 from support.servers import http_server
 
@@ -25,10 +23,6 @@ def as_torch(array):
 def dequantized(source, tmp_path, **options):
     ckptscope.export(source, tmp_path / "plain.safetensors", dequantize=True, force=True, **options)
     return safetensors.torch.load_file(tmp_path / "plain.safetensors")
-
-
-def command(*words):
-    return subprocess.run([sys.executable, "-m", "ckptscope", *map(str, words)], capture_output=True, text=True)
 
 
 def assert_refused(source, tmp_path, cause, **options):
@@ -384,10 +378,10 @@ def test_a_quantized_model_differs_from_its_original_only_by_its_error(models):
 
 def test_the_command_line(models, tmp_path):
     _, nf4 = models
-    assert json.loads(command("info", nf4, "--json").stdout) == codec.encode(ckptscope.info(nf4))
-    text = command("info", nf4).stdout
+    assert files.run_json("info", nf4) == codec.encode(ckptscope.info(nf4))
+    text = files.run("info", nf4).stdout
     assert "parameters · NF4 ·" in text
     assert "NF4, bitsandbytes, blocks of 64, double quantization" in text
     assert "\n  weight.absmax " in text
-    assert command("export", nf4, tmp_path / "plain.pth", "--dequantize").returncode == 0
-    assert command("diff", nf4, tmp_path / "plain.pth", "--exit-code").returncode == 0
+    files.run("export", nf4, tmp_path / "plain.pth", "--dequantize", status=0)
+    files.run("diff", nf4, tmp_path / "plain.pth", "--exit-code", status=0)
