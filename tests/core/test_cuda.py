@@ -1,6 +1,6 @@
 """What only NVIDIA's side of torch does. These run on hardware, and on tests/support/emulated_cuda."""
 
-import importlib
+import importlib.util
 import json
 from collections import OrderedDict
 
@@ -168,4 +168,7 @@ def test_the_doctor_finds_the_predictions_true(cuda):
 @pytest.mark.parametrize("framework", ["transformers.modeling_utils", "accelerate", "lightning"])
 def test_the_frameworks_import_on_the_rig(emulated, framework):
     """Its packages come before the project's, and a clash would otherwise only skip those frameworks' tests."""
+    package = framework.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
     assert importlib.import_module(framework).__name__ == framework
